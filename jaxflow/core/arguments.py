@@ -1,0 +1,23 @@
+"""Checks on the arguments of public functions."""
+
+import operator
+from typing import Any
+
+import jax
+
+from jaxflow.core.errors import ArgumentError, UsageError
+
+
+def integer(value: Any, name: str, minimum: int | None = None) -> int:
+    """`value` as a Python int of at least `minimum`. `name` is how the message refers to it."""
+    if isinstance(value, jax.core.Tracer):
+        raise UsageError(f"{name} sets a shape or a length, so it must be a Python int, not a traced value.")
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise UsageError(f"{name} must be an integer, not {value!r}.") from None
+    if minimum is not None and number < minimum:
+        raise ArgumentError(f"{name} must be at least {minimum}, not {number}.")
+    return number

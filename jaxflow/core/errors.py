@@ -1,0 +1,49 @@
+"""Every error derives from `Error` and from the built-in that fits it."""
+
+
+class Error(Exception):
+    """The base of every error that jaxflow raises."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class UsageError(Error, TypeError):
+    """An object has the wrong type, or cannot do what was asked of it."""
+
+
+class DataError(Error, ValueError):
+    """The data has a shape, dtype or value that cannot be used."""
+
+
+class RecordError(DataError):
+    """One record of a host pipeline could not be read or processed."""
+
+
+class OutOfRangeError(Error, IndexError):
+    """An index lies outside a dataset."""
+
+
+class TraceError(Error, TypeError):
+    """A function cannot be compiled."""
+
+
+class FormatError(Error, ValueError):
+    """A file is damaged, or is not in the format it was read as."""
+
+
+class StateError(Error, ValueError):
+    """A stored state or checkpoint belongs to something else."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or folder does not exist."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed."""

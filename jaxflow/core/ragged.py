@@ -1,0 +1,82 @@
+"""A column of sequences of differing lengths."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxflow.core.arguments import integer
+from jaxflow.core.columns import Column, array_fingerprint, object_array
+from jaxflow.core.errors import DataError, OutOfRangeError
+from jaxflow.core.spec import RaggedSpec, Spec, spec_of
+
+
+class Ragged(Column):
+    """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. Both arrays may be memory maps.
+
+    >>> [row.tolist() for row in Ragged.from_list([[1, 2], [], [3]])]
+    [[1, 2], [], [3]]
+    """
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        self.values = np.asarray(values)
+        self.offsets = np.asarray(offsets)
+        if self.values.dtype.kind in "UST":
+            self.values = self.values.astype(object)
+        offsets = self.offsets
+        if self.values.ndim == 0 or offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not offsets.size:
+            raise DataError(
+                "Ragged takes an array of values and a 1-D integer array with one offset more than there "
+                f"are sequences, not {spec_of(self.values)} and {spec_of(offsets)}."
+            )
+        if offsets[0] < 0 or offsets[-1] > len(self.values) or (offsets[1:] < offsets[:-1]).any():
+            raise DataError(
+                f"Ragged's offsets must never decrease, and must lie between 0 and {len(self.values)}, "
+                "the number of values."
+            )
+
+    @classmethod
+    def from_list(cls, arrays: Iterable[Any]) -> "Ragged":
+        """A column holding a copy of each of these sequences."""
+        rows = [np.asarray(row) for row in arrays]
+        # An empty list has dtype float64, which must not spread to the others.
+        filled = [row for row in rows if row.size] or rows[:1] or [np.zeros(0, np.int32)]
+        for number, row in enumerate(rows):
+            if row.ndim == 0 or (row.size and row.shape[1:] != filled[0].shape[1:]):
+                raise DataError(
+                    f"Ragged.from_list: item {number} has shape {row.shape}. Items must be sequences "
+                    "that differ in their first axis alone."
+                )
+        return cls(np.concatenate(filled), np.cumsum([0, *map(len, rows)], dtype=np.int64))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The length of each sequence."""
+        return np.diff(self.offsets)
+
+    @property
+    def spec(self) -> Spec:
+        return RaggedSpec((None, *self.values.shape[1:]), spec_of(self.values).dtype)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        index = integer(index, "An index into a Ragged")
+        if not -len(self) <= index < len(self):
+            raise OutOfRangeError(f"Index {index} is outside a Ragged of {len(self)} sequences.")
+        return self.read(np.array([index % len(self)]))[0]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self)} sequences of {self.spec})"
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        values = self.values
+        bounds = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
+        return object_array([values[start:stop] for start, stop in bounds])
+
+    def fingerprint(self) -> str:
+        return array_fingerprint(self.values) + array_fingerprint(self.offsets)

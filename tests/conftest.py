@@ -1,0 +1,25 @@
+"""Strict settings for every test, and the real files that some tests read."""
+
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def _folder(path, what):
+    if not path.is_dir():
+        pytest.skip(f"{what} not found at {path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return _folder(Path(__file__).resolve().parents[2] / "shared" / "samples", "the sample files are")
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist():
+    return _folder(Path("/usr/share/datasets/fashion-mnist"), "Debian's dataset-fashion-mnist is")
