@@ -1,0 +1,1 @@
+"""Models, the training loop, metrics, callbacks and checkpoints."""

@@ -1,0 +1,36 @@
+"""Metrics: pure accumulators of sums over examples, equal by value.
+
+>>> metric = jf.metrics.Accuracy()
+>>> state = metric.update(metric.init(), jnp.array([[2.0, 1.0], [0.0, 3.0]]), jnp.array([0, 0]))
+>>> float(metric.result(state))
+0.5
+"""
+
+from jaxflow.train.metrics.auc import AUC
+from jaxflow.train.metrics.classification import (
+    Accuracy,
+    ConfusionMatrix,
+    ErrorRate,
+    F1Score,
+    Precision,
+    Recall,
+    TopKAccuracy,
+)
+from jaxflow.train.metrics.metric import Mean, Metric
+from jaxflow.train.metrics.regression import MeanAbsoluteError, R2Score, RootMeanSquaredError
+
+__all__ = [
+    "AUC",
+    "Accuracy",
+    "ConfusionMatrix",
+    "ErrorRate",
+    "F1Score",
+    "Mean",
+    "MeanAbsoluteError",
+    "Metric",
+    "Precision",
+    "R2Score",
+    "Recall",
+    "RootMeanSquaredError",
+    "TopKAccuracy",
+]

@@ -1,0 +1,122 @@
+"""Reading outputs and targets as classes, and reporting labels that are not classes."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.core.errors import DataError
+from jaxflow.train import sums
+from jaxflow.train.metrics.metric import Metric
+
+# A compiled step cannot raise, so the state keeps the largest bad label for `result` to name.
+_NO_LABEL = np.finfo(np.float32).min
+_UNREADABLE = np.finfo(np.float32).max
+
+
+class Counts(NamedTuple):
+    """The state of a classification metric."""
+
+    total: Any
+    bad_label: Any
+
+
+class Examples(NamedTuple):
+    """A batch as classes. `scores` has a last axis of classes unless `binary`; the others have not."""
+
+    scores: jax.Array
+    binary: bool
+    labels: jax.Array
+    weight: jax.Array
+    bad_label: jax.Array
+
+    @property
+    def classes(self) -> int:
+        return 2 if self.binary else self.scores.shape[-1]
+
+    def predicted(self, threshold: float | None) -> jax.Array:
+        chosen = self.scores > (threshold or 0) if self.binary else self.scores.argmax(-1)
+        return chosen.astype(jnp.int32)
+
+
+@dataclass(frozen=True)
+class ClassMetric(Metric):
+    """A metric computed from weighted counts of classes."""
+
+    @abc.abstractmethod
+    def _shape(self) -> tuple[int, ...]:
+        """The shape of the counts."""
+
+    @abc.abstractmethod
+    def _count(self, total: Any, examples: Examples) -> jax.Array:
+        """`total` with these examples counted."""
+
+    @abc.abstractmethod
+    def _figure(self, counts: Any) -> Any:
+        """The result, from the counts."""
+
+    def init(self) -> Counts:
+        return Counts(sums.zeros(self._shape()), jax.device_put(_NO_LABEL))
+
+    def update(self, state: Counts, outputs: Any, targets: Any, weight: Any = None) -> Counts:
+        examples = self._examples(*self._arrays(outputs, targets, weight))
+        return Counts(self._count(state.total, examples), jnp.maximum(state.bad_label, examples.bad_label))
+
+    def merge(self, a: Counts, b: Counts) -> Counts:
+        return Counts(sums.merge(a.total, b.total), jnp.maximum(a.bad_label, b.bad_label))
+
+    def result(self, state: Counts) -> Any:
+        return self._figure(self._counts(state))
+
+    def _counts(self, state: Counts) -> Any:
+        """The counts, which are all NaN if an output was, or if a traced state has a bad label."""
+        counts = sums.value(state.total)
+        if isinstance(counts, jax.core.Tracer):
+            return jnp.where(state.bad_label == _NO_LABEL, counts + 0 * counts.sum(), jnp.nan)
+        name, label = type(self).__name__, float(np.asarray(state.bad_label))
+        if label == _UNREADABLE:
+            raise DataError(
+                f"{name} met a label that is NaN, or a row of one-hot targets that does not sum to 1. If "
+                "each output is its own yes or no, give threshold=0.0; to skip rows, give them weight 0."
+            )
+        if label != _NO_LABEL:
+            raise DataError(
+                f"{name} met the label {label:.9g}, which is out of range. With n scores an example, labels "
+                "are whole numbers from 0 to n - 1; with one score, 0 or 1. To skip rows, give them weight 0."
+            )
+        return counts + 0 * counts.sum()
+
+    def _examples(self, outputs: jax.Array, targets: jax.Array, weight: Any) -> Examples:
+        one_score = outputs.ndim < 2 or outputs.shape[-1] == 1
+        binary = one_score or getattr(self, "threshold", None) is not None
+        shape = outputs.shape if binary and outputs.shape[1:][-1:] != (1,) else outputs.shape[:-1]
+        if targets.shape in (shape, (*shape, 1)):
+            given = targets.reshape(shape).astype(jnp.float32)
+            labels = (given > 0.5 if binary else targets.reshape(shape)).astype(jnp.int32)
+            in_range = given <= 1 if binary else (labels < outputs.shape[-1]) & (labels == given)
+            valid = (given >= 0) & in_range
+            given = jnp.where(jnp.isfinite(given), given, _UNREADABLE)
+        elif targets.shape == outputs.shape:
+            labels, given = targets.argmax(-1).astype(jnp.int32), jnp.asarray(_UNREADABLE)
+            valid = jnp.abs(targets.sum(-1, dtype=jnp.float32) - 1) < 0.05
+        else:
+            wanted = f"{shape}" if binary else f"{shape} (labels) or {outputs.shape} (one-hot)"
+            raise DataError(
+                f"{type(self).__name__}: outputs of shape {outputs.shape} need targets of shape {wanted}, "
+                f"not {targets.shape}."
+            )
+        scores = outputs.reshape(shape) if binary else outputs
+        weight = self._spread(weight, shape)
+        counted = weight != 0
+        broken = jnp.isnan(scores) if binary else jnp.isnan(scores).any(-1)
+        bad_label = jnp.where(counted & ~valid, given, _NO_LABEL).max(initial=_NO_LABEL)
+        weight = jnp.where(counted & broken, jnp.nan, weight)
+        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, bad_label)
+
+
+def histogram(size: int, cells: jax.Array, weight: jax.Array) -> jax.Array:
+    """The total weight in each of `size` cells."""
+    return jnp.zeros(size, jnp.float32).at[cells].add(weight, mode="promise_in_bounds")

@@ -1,0 +1,163 @@
+"""What all metrics share: the protocol, weights, and the weighted mean."""
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.core.errors import DataError, UsageError
+from jaxflow.core.padding import Padded
+from jaxflow.train import sums
+
+
+@dataclass(frozen=True)
+class Metric(abc.ABC):
+    """The base of the built-in metrics. A metric of your own needs only `init`, `update` and `result`.
+
+    For a model with several outputs, `output` is the key or index of the one to measure. It picks
+    from the targets and weights too, if they are a dict or tuple.
+    """
+
+    output: str | int | None = field(default=None, kw_only=True)
+
+    @abc.abstractmethod
+    def init(self) -> Any:
+        """The state before any example: a pytree of arrays."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+        """`state` with a batch added. `weight` aligns on leading axes; rows of weight 0 never count."""
+
+    @abc.abstractmethod
+    def merge(self, a: Any, b: Any) -> Any:
+        """The state of having seen the examples of both `a` and `b`."""
+
+    @abc.abstractmethod
+    def result(self, state: Any) -> Any:
+        """The figure: NumPy float64, or float32 under `jit`. With no examples it is NaN."""
+
+    def _pick(self, outputs: Any, targets: Any, weight: Any) -> tuple[Any, Any, Any]:
+        if self.output is None:
+            return outputs, targets, weight
+        if not isinstance(outputs, Mapping | tuple | list):
+            raise UsageError(f"{self}: the model has a single output. Remove output=.")
+
+        def pick(tree: Any, name: str) -> Any:
+            if not isinstance(tree, Mapping | tuple | list):
+                return tree
+            keys = list(tree) if isinstance(tree, Mapping) else list(range(len(tree)))
+            if self.output not in keys:
+                raise UsageError(f"{self}: the {name} have no {self.output!r}, only {keys}.")
+            return tree[self.output]  # type: ignore[index]
+
+        return pick(outputs, "outputs"), pick(targets, "targets"), pick(weight, "weights")
+
+    def _arrays(self, outputs: Any, targets: Any, weight: Any) -> tuple[jax.Array, jax.Array, Any]:
+        """One array of outputs, one of targets, and the weight with the targets' padding at zero."""
+        outputs, targets, weight = self._pick(outputs, targets, weight)
+        if isinstance(outputs, Padded):
+            outputs = outputs.data
+        if isinstance(targets, Padded):
+            mask = targets.mask
+            shape = max(mask.shape, np.shape(weight), key=len)
+            weight = jnp.where(self._spread(mask, shape) != 0, self._spread(weight, shape), 0)
+            targets = targets.data
+        if isinstance(outputs, Mapping | tuple) or isinstance(targets, Mapping | tuple):
+            raise UsageError(
+                f"{type(self).__name__} compares one array with another, but there are several outputs "
+                f'or targets.\n    write:  {type(self).__name__}(output="name")  or  output=0'
+            )
+        return jnp.asarray(outputs), jnp.asarray(targets), weight
+
+    def _spread(self, weight: Any, shape: tuple[int, ...]) -> jax.Array:
+        """A float32 weight for every entry of an array of `shape`."""
+        if weight is None:
+            return jnp.ones(shape, jnp.float32)
+        weight = jnp.asarray(weight, jnp.float32)
+        sizes = weight.shape
+        while len(sizes) > len(shape) and sizes[-1] == 1:
+            sizes = sizes[:-1]
+        if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes, shape, strict=False)):
+            raise DataError(
+                f"{type(self).__name__}: weights of shape {weight.shape} do not match the leading axes "
+                f"of its values, of shape {shape}."
+            )
+        return jnp.broadcast_to(weight.reshape(sizes + (1,) * (len(shape) - len(sizes))), shape)
+
+
+@dataclass(frozen=True)
+class Average(Metric):
+    """A metric whose state is the weighted sum of some values, and the sum of the weights."""
+
+    def init(self) -> Any:
+        return sums.zeros((2,))
+
+    def merge(self, a: Any, b: Any) -> Any:
+        return sums.merge(a, b)
+
+    def result(self, state: Any) -> Any:
+        return ratio(*sums.value(state))
+
+    def _add(self, state: Any, values: jax.Array, weight: Any) -> jax.Array:
+        return accumulate(state, weighted_sum, values, self._spread(weight, values.shape))
+
+
+@dataclass(frozen=True)
+class Mean(Average):
+    """The weighted mean of all entries of `fn(outputs, targets)`, which is unreduced, as optax's losses are.
+
+    >>> metric = jf.metrics.Mean(optax.squared_error)
+    >>> float(metric.result(metric.update(metric.init(), jnp.array([1.0, 3.0]), jnp.zeros(2))))
+    5.0
+    """
+
+    fn: Callable[[Any, Any], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise UsageError(f"Mean takes a function of (outputs, targets), not {self.fn!r}.")
+
+    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+        outputs, targets, weight = self._pick(outputs, targets, weight)
+        values = jnp.asarray(self.fn(outputs, targets))
+        if values.ndim == 0:
+            raise DataError(
+                "Mean's function returned a scalar, and a mean of batch means is wrong when batches "
+                "differ in size. Return a value for each example: remove the final mean() or sum()."
+            )
+        shapes = {np.shape(leaf) for leaf in jax.tree.leaves((outputs, targets))}
+        rows = len(values)
+        if rows > 1 and values.shape == (rows, rows) and shapes == {(rows,), (rows, 1)}:
+            raise DataError(
+                f"Mean's function broadcast shapes {(rows, 1)} and {(rows,)} to {values.shape}, comparing "
+                "every output with every target. Give them one shape, as with outputs[:, 0]."
+            )
+        return self._add(state, values, weight)
+
+
+def accumulate(total: Any, summarise: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:
+    """`total` plus `summarise` of the flattened columns, in pieces that float32 counts exactly."""
+    flat = [column.reshape(-1) for column in columns]
+    for start in range(0, len(flat[0]), sums.EXACT_ENTRIES):
+        total = sums.add(total, summarise(*(column[start : start + sums.EXACT_ENTRIES] for column in flat)))
+    return total
+
+
+def weighted_sum(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """The sum of `weight * values`, beside the sum of `weight`."""
+    return jnp.stack([jnp.where(weight != 0, weight * values.astype(jnp.float32), 0).sum(), weight.sum()])
+
+
+def namespace(array: Any) -> Any:
+    """`jax.numpy` for a traced array, and NumPy for a concrete one."""
+    return jnp if isinstance(array, jax.core.Tracer) else np
+
+
+def ratio(top: Any, bottom: Any, empty: float = np.nan) -> Any:
+    """`top / bottom`, or `empty` where `bottom` is zero."""
+    xp = namespace(bottom)
+    return xp.where(bottom == 0, empty, top / xp.where(bottom == 0, 1, bottom))[()]

@@ -1,0 +1,145 @@
+"""A model: a function, and the arrays that it takes, as one pytree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.errors import UsageError
+
+_UNCHANGED: Any = object()
+
+
+@dataclass(frozen=True)
+class _Stateless:
+    apply: Callable[..., Any]
+
+    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+        return self.apply(params, x), state
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Model:
+    """`apply(params, x)`, which takes a batch, with its parameters. An immutable pytree.
+
+    >>> model = jf.Model(lambda params, x: x * params["scale"], {"scale": jnp.float32(2)})
+    >>> model(jnp.arange(3)).tolist()
+    [0.0, 2.0, 4.0]
+    >>> model.replace(params={"scale": jnp.float32(3)}).predict(np.arange(3)).tolist()
+    [0.0, 3.0, 6.0]
+    """
+
+    __slots__ = ("__weakref__", "_forward", "_params", "_state")
+
+    def __init__(self, apply: Callable[[Any, Any], Any], params: Any) -> None:
+        _check_parts(apply, params, None)
+        self._forward: Any = _Stateless(apply)
+        self._params = params
+        self._state: Any = None
+
+    @classmethod
+    def stateful(cls, apply: Callable[..., tuple[Any, Any]], params: Any, state: Any) -> "Model":
+        """A model with batch norm or dropout: `apply(params, state, x, *, key, training)`.
+
+        It returns `(outputs, state)`. `training` is a Python bool, and `state` gets no gradient.
+        """
+        _check_parts(apply, params, state)
+        return cls.tree_unflatten(apply, (params, state))
+
+    @property
+    def params(self) -> Any:
+        """The arrays that an optimiser trains."""
+        return self._params
+
+    @property
+    def state(self) -> Any:
+        """The other arrays, such as batch norm's statistics; `None` for a plain function."""
+        return self._state
+
+    def replace(self, *, params: Any = _UNCHANGED, state: Any = _UNCHANGED) -> "Model":
+        """The same function with other parameters or state."""
+        params = self._params if params is _UNCHANGED else params
+        return self.tree_unflatten(self._forward, (params, self._state if state is _UNCHANGED else state))
+
+    def __call__(self, x: Any) -> Any:
+        """The outputs for a batch, in inference mode."""
+        return self.apply(x)[0]
+
+    def apply(self, x: Any, *, key: jax.Array | None = None, training: bool = False) -> tuple[Any, "Model"]:
+        """The outputs for a batch, and the model with its new state.
+
+        Training needs a `key`, unless the model is a plain function. Inference has a fixed one.
+        """
+        if key is None and not isinstance(self._forward, _Stateless):
+            if training:
+                raise UsageError(
+                    "This model needs a key in training mode, or dropout would repeat itself.\n"
+                    "    write:  outputs, model = model.apply(x, key=key, training=True)"
+                )
+            key = jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+        result = self._forward(self._params, self._state, x, key=key, training=training)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise UsageError(
+                f"The function of Model.stateful must return (outputs, state), not {type(result).__name__}."
+            )
+        outputs, state = result
+        before, after = jax.tree.structure(self._state), jax.tree.structure(state)
+        if before != after:
+            raise UsageError(
+                f"A model must return state with the structure it was given, but {before} became {after}. "
+                "Create all of the state before making the Model."
+            )
+        return outputs, self.replace(state=state)
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        batch_size: int | None = None,
+        steps: int | None = None,
+        seed: Any = 0,
+        callbacks: Sequence[Any] = (),
+    ) -> Any:
+        """The outputs for every row of `data`, in order, as NumPy arrays.
+
+        `data` is the input (an array or a pytree of them, read 32 rows at a time by default) or a
+        dataset of batches. With `batch_size`, a dataset is batched first. Of a dataset's tuples
+        `(x, y)` only `x` is used, and the padded rows of `Masked` batches are dropped. `steps` limits
+        the number of batches, and `seed` is that of the dataset's random stages.
+        """
+        from jaxflow.train.predict import predict
+
+        return predict(self, data, batch_size, steps, seed, callbacks)
+
+    def __repr__(self) -> str:
+        def count(tree: Any) -> int:
+            return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree))
+
+        return f"Model({count(self._params):,} parameters, {count(self._state):,} values of state)"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        name = jax.tree_util.GetAttrKey
+        return ((name("params"), self._params), (name("state"), self._state)), self._forward
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self._params, self._state), self._forward
+
+    @classmethod
+    def tree_unflatten(cls, forward: Any, children: Any) -> "Model":
+        model = object.__new__(cls)
+        model._forward = forward
+        model._params, model._state = children
+        return model
+
+
+def _check_parts(apply: Any, params: Any, state: Any) -> None:
+    if not callable(apply):
+        raise UsageError(f"A Model takes a function and then its parameters, not {type(apply).__name__}.")
+    for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state}):
+        if not (hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)):
+            raise UsageError(
+                f"A Model holds only arrays, but {jax.tree_util.keystr(path)} is a {type(leaf).__name__}. "
+                "For a Flax or Equinox module, use Model.from_flax or Model.from_equinox."
+            )

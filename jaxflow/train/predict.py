@@ -1,0 +1,114 @@
+"""`Model.predict`: run a model over arrays or a dataset, and join its outputs on the host."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.arguments import integer
+from jaxflow.core.device import is_traced, narrow
+from jaxflow.core.errors import ArgumentError, DataError, UsageError
+from jaxflow.core.padding import Masked
+from jaxflow.core.spec import field_name
+
+
+@jax.jit
+def _infer(model: Any, x: Any) -> Any:
+    return model(x)
+
+
+def predict(
+    model: Any, data: Any, batch_size: int | None, steps: int | None, seed: Any, callbacks: Sequence[Any]
+) -> Any:
+    """See `Model.predict`."""
+    if is_traced((model, data)):
+        raise UsageError("predict returns NumPy arrays, so it cannot run under jit or vmap. Call model(x).")
+    batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1)
+    steps = None if steps is None else integer(steps, "steps", 1)
+    if hasattr(data, "element_spec"):
+        batches = _dataset_batches(data, batch_size, steps, seed)
+    else:
+        batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
+
+    def notify(hook: str, *arguments: Any) -> None:
+        for callback in callbacks:
+            getattr(callback, hook)(*arguments)
+
+    model = jax.device_put(model)
+    parts: list[Any] = []
+    notify("on_predict_begin", {})
+    for number, (x, mask) in enumerate(batches):
+        notify("on_predict_batch_begin", number, {})
+        outputs = _infer(model, x)
+        _check_rows(outputs, x)
+        if mask is not None:
+            outputs = _real_rows(outputs, np.asarray(mask))
+        if parts:
+            # One batch behind, so that the device stays busy and holds two outputs at most.
+            parts[-1] = jax.device_get(parts[-1])
+        parts.append(outputs)
+        notify("on_predict_batch_end", number, {"outputs": outputs})
+    if not parts:
+        raise DataError("predict: the dataset is empty.")
+    joined = jax.tree.map_with_path(_join, *parts)
+    notify("on_predict_end", {})
+    return joined
+
+
+def _dataset_batches(data: Any, batch_size: int | None, steps: int | None, seed: Any) -> Iterator[Any]:
+    if steps is None and data.cardinality() == -1:
+        raise ArgumentError("predict: the dataset is endless. Give steps=, or remove repeat().")
+    if batch_size is not None:
+        data = data.batch(batch_size)
+    for batch in (data if steps is None else data.take(steps)).iterate(seed=seed):
+        batch, mask = (batch.data, batch.mask) if isinstance(batch, Masked) else (batch, None)
+        x = batch[0] if type(batch) is tuple else batch
+        if any(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(x)):
+            raise DataError("predict reads a dataset of batches, and this has scalars. Give batch_size=.")
+        yield _numbers(x), mask
+
+
+def _array_batches(data: Any, batch_size: int) -> Iterator[Any]:
+    data, mask = (data.data, data.mask) if isinstance(data, Masked) else (data, None)
+    arrays = jax.tree.map(np.asarray, (data, mask), is_leaf=lambda node: isinstance(node, list))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
+    if () in shapes or len({shape[0] for shape in shapes}) != 1:
+        raise DataError(f"predict takes a dataset, or arrays with one number of rows, not shapes {shapes}.")
+    # An empty input still runs once, which gives the outputs their shapes.
+    for start in range(0, max(shapes[0][0], 1), batch_size):
+        x, real = jax.tree.map(lambda leaf, start=start: leaf[start : start + batch_size], arrays)
+        yield _numbers(x), real
+
+
+def _numbers(x: Any) -> Any:
+    def convert(path: Any, leaf: Any) -> Any:
+        return leaf if isinstance(leaf, jax.Array) else narrow(leaf, f"predict: {field_name(path)}")
+
+    return jax.tree.map_with_path(convert, x)
+
+
+def _check_rows(outputs: Any, x: Any) -> None:
+    rows = len(jax.tree.leaves(x)[0])
+    for path, leaf in jax.tree.leaves_with_path(outputs):
+        if leaf.shape[:1] != (rows,):
+            raise DataError(
+                f"predict needs a row of output for each row of input, but {rows} rows gave "
+                f"outputs{jax.tree_util.keystr(path)} of shape {leaf.shape}. "
+                "If the dataset is not batched, give batch_size=."
+            )
+
+
+def _real_rows(outputs: Any, mask: np.ndarray) -> Any:
+    return outputs if mask.all() else jax.tree.map(lambda leaf: np.asarray(leaf)[mask], outputs)
+
+
+def _join(path: Any, *parts: Any) -> np.ndarray:
+    shapes = sorted({part.shape[1:] for part in parts})
+    if len(shapes) > 1:
+        raise DataError(
+            f"predict cannot join outputs{jax.tree_util.keystr(path)}, whose rows have shapes {shapes}. "
+            "Pad to one width with padded_batch(padded_shapes=...), or call model(x) on each batch."
+        )
+    return np.concatenate(parts)

@@ -1,0 +1,46 @@
+"""Running sums that stay exact without 64-bit floats.
+
+A sum of shape `s` is one float32 array of shape `(2, *s)`: the rounded sum, and what rounding lost.
+Counts are exact up to 2**47, where a plain float32 stops at 2**24.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# The most entries that one float32 reduction can count exactly.
+EXACT_ENTRIES = 2**24
+
+
+def zeros(shape: tuple[int, ...] = ()) -> Any:
+    """An empty sum."""
+    return jax.device_put(np.zeros((2, *shape), np.float32))
+
+
+def add(total: Any, amount: Any) -> jax.Array:
+    """`total` plus `amount`, an array of the sum's shape."""
+    return _add(total[0], jnp.asarray(amount, jnp.float32), total[1])
+
+
+def merge(a: Any, b: Any) -> jax.Array:
+    """The sum of two sums."""
+    return _add(a[0], b[0], a[1] + b[1])
+
+
+def value(total: Any) -> Any:
+    """The sum: NumPy float64 when it is concrete, and float32 under `jit` or `vmap`."""
+    if not isinstance(total, jax.core.Tracer):
+        total = np.asarray(total, np.float64)
+    return total[0] + total[1]
+
+
+def _add(a: Any, b: Any, lost: Any) -> jax.Array:
+    # Knuth's two-sum finds the rounding error of a + b; the last line keeps the low word small.
+    rounded = a + b
+    finite = jnp.isfinite(rounded)
+    from_b = rounded - a
+    lost = jnp.where(finite, (a - (rounded - from_b)) + (b - from_b) + lost, 0)
+    high = rounded + lost
+    return jnp.stack([high, jnp.where(finite, lost - (high - rounded), 0)])
