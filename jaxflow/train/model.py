@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import UsageError
+from jaxflow.train import adapters
 
 _UNCHANGED: Any = object()
 
@@ -47,6 +48,35 @@ class Model:
         """
         _check_parts(apply, params, state)
         return cls.tree_unflatten(apply, (params, state))
+
+    @classmethod
+    def from_flax(cls, module: Any, variables: Any = None, *, call: adapters.Call = None) -> "Model":
+        """A model from an NNX module, or from a Linen module and its `variables`. Neither is changed.
+
+        Each call sets the module's mode and reseeds its random streams. By default it is `module(x)`,
+        with any argument such as `train` or `deterministic` filled in. For another signature, give
+        `call(module, x, *, key, training)`, which returns the outputs; a Linen module arrives bound.
+        """
+        return cls.stateful(*adapters.flax_parts(module, variables, call))
+
+    @classmethod
+    def from_equinox(cls, module: Any, state: Any = None, *, call: adapters.Call = None) -> "Model":
+        """A model from an Equinox module, with its `eqx.nn.State` if it has batch norm.
+
+        By default the module takes one example, as `module(x)` or `module(x, state)`, with its own `key`
+        if it accepts one, and is mapped over the batch. Otherwise give `call(module, x, *, key, training)`,
+        which takes the whole batch. With a state, `call` also gets `state=` and returns `(outputs, state)`.
+        """
+        return cls.stateful(*adapters.equinox_parts(module, state, call))
+
+    def unwrap(self) -> Any:
+        """The library's own object, with this model's weights, in the mode it was given in.
+
+        That is an NNX module, a Linen dict of variables, an Equinox module, or `(module, state)`.
+        """
+        if not hasattr(self._forward, "unwrap"):
+            raise UsageError("Only a model made by from_flax or from_equinox can be unwrapped. Read .params.")
+        return self._forward.unwrap(self._params, self._state)
 
     @property
     def params(self) -> Any:

@@ -1,0 +1,194 @@
+"""Flax and Equinox modules as the stateful function of a `Model`.
+
+An adapter holds what is not an array. It is part of the model's tree structure and is equal by
+value, so two modules built alike share their compiled programs.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflow.core.errors import UsageError
+from jaxflow.core.extras import import_extra
+
+Call = Callable[..., Any] | None
+Parts = tuple[Callable[..., Any], Any, Any]
+
+# The usual names of a mode, each with its value in training.
+_MODES = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "inference": False,
+    "use_running_average": False,
+}
+
+
+def _modes(names: Iterable[str], training: bool) -> dict[str, bool]:
+    return {name: _MODES[name] == training for name in names if name in _MODES}
+
+
+def _parameters(module: Any) -> Mapping[str, Any]:
+    if not callable(module):
+        raise UsageError(
+            f"{type(module).__name__} has no __call__, so say how to run it.\n"
+            "    write:  call=lambda module, x, *, key, training: module.method(x)"
+        )
+    return inspect.signature(module.__call__).parameters
+
+
+def _copy(tree: Any) -> Any:
+    """New containers for the same arrays: both libraries change some of theirs in place."""
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
+def _updated(old: Any, new: Any) -> Any:
+    """The values of `new` in the structure of `old`, which leaves out what a call sowed."""
+    values = dict(jax.tree.leaves_with_path(new))
+    return jax.tree.map_with_path(lambda path, _: values[path], old)
+
+
+def flax_parts(module: Any, variables: Any, call: Call) -> Parts:
+    """The function, parameters and state of an NNX or Linen module."""
+    nnx = import_extra("flax.nnx", "flax")
+    if isinstance(module, nnx.Module):
+        if variables is not None:
+            raise UsageError("An NNX module holds its own variables. Write Model.from_flax(module).")
+        graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        leaves, layout = jax.tree.flatten(streams)
+        shapes = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)) for leaf in leaves)
+        return _NNX(graph, layout, shapes, call), _copy(params), _copy(state)
+    if not isinstance(module, import_extra("flax.linen", "flax").Module):
+        raise UsageError(f"from_flax takes an NNX or Linen module, not {module!r}.")
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise UsageError(
+            'A Linen module needs all its variables: a dict with "params" in it.\n'
+            "    write:  Model.from_flax(module, module.init(key, x))"
+        )
+    state = {name: tree for name, tree in variables.items() if name != "params"}
+    return _Linen(module, call), _copy(variables["params"]), _copy(state)
+
+
+@dataclass(frozen=True)
+class _NNX:
+    graph: Any = field(hash=False)
+    stream_layout: Any = field(hash=False)
+    stream_shapes: tuple[tuple[tuple[int, ...], bool], ...]
+    call: Call
+
+    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+        nnx = import_extra("flax.nnx", "flax")
+        stream_key, key = jax.random.split(key)
+        module = self.unwrap(params, state, stream_key)
+        (module.train if training else module.eval)()
+        if self.call is not None:
+            outputs = self.call(module, x, key=key, training=training)
+        else:
+            names = _parameters(module)
+            streams = {"rngs": nnx.Rngs(key)} if "rngs" in names else {}
+            outputs = module(x, **_modes(names, training), **streams)
+        return outputs, _updated(state, nnx.state(module)) if training else state
+
+    def unwrap(self, params: Any, state: Any, key: Any = None) -> Any:
+        key = jax.random.key(0) if key is None else key
+        key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+        streams = self.stream_layout.unflatten(
+            jax.random.split(jax.random.fold_in(key, n), shape) if is_key else jnp.zeros(shape, jnp.uint32)
+            for n, (shape, is_key) in enumerate(self.stream_shapes)
+        )
+        return import_extra("flax.nnx", "flax").merge(self.graph, _copy(params), streams, _copy(state))
+
+
+@dataclass(frozen=True)
+class _Linen:
+    module: Any = field(hash=False)
+    call: Call
+
+    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+        # Linen draws from "params" for any stream that it was not given.
+        dropout_key, other_key, key = jax.random.split(key, 3)
+
+        def run(bound: Any) -> Any:
+            if self.call is not None:
+                return self.call(bound, x, key=key, training=training)
+            return bound(x, **_modes(names, training))
+
+        names = _parameters(self.module) if self.call is None else {}
+        attributes = (item.name for item in dataclasses.fields(self.module) if item.name not in names)
+        outputs, changed = self.module.clone(**_modes(attributes, training)).apply(
+            self.unwrap(params, state),
+            method=run,
+            rngs={"dropout": dropout_key, "params": other_key},
+            mutable=list(state),
+        )
+        return outputs, _updated(state, changed) if training else state
+
+    def unwrap(self, params: Any, state: Any) -> Any:
+        return _copy({"params": params, **state})
+
+
+def equinox_parts(module: Any, state: Any, call: Call) -> Parts:
+    """The function, parameters and state of an Equinox module."""
+    eqx = import_extra("equinox", "equinox")
+    if not isinstance(module, eqx.Module) or not isinstance(state, eqx.nn.State | None):
+        raise UsageError(
+            f"from_equinox takes a module, and its eqx.nn.State if it has one, not a {type(module).__name__} "
+            f"and {type(state).__name__}."
+        )
+    if state is None and _layers(module, eqx.nn.StateIndex):
+        raise UsageError(
+            "This module has stateful layers, such as batch norm, so it needs its state.\n"
+            "    write:  Model.from_equinox(*eqx.nn.make_with_state(ModuleClass)(...))"
+        )
+    params, rest = eqx.partition(module, eqx.is_inexact_array)
+    buffers, static = eqx.partition(rest, eqx.is_array)
+    leaves, layout = jax.tree.flatten(static)
+    return _Equinox(layout, tuple(leaves), call), params, {"buffers": buffers, "state": _copy(state)}
+
+
+def _layers(module: Any, kind: type) -> list[Any]:
+    nodes = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+@dataclass(frozen=True)
+class _Equinox:
+    layout: Any = field(hash=False)
+    static: tuple[Any, ...] = field(hash=False)
+    call: Call
+
+    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+        eqx = import_extra("equinox", "equinox")
+        module = eqx.nn.inference_mode(self._module(params, state), not training)
+        before = _copy(state["state"])
+        if self.call is not None:
+            given = {} if before is None else {"state": before}
+            result = self.call(module, x, key=key, training=training, **given)
+        else:
+            names = _parameters(module)
+
+            def run(example: Any, key: Any) -> Any:
+                options = _modes(names, training) | ({"key": key} if "key" in names else {})
+                return module(example, **options) if before is None else module(example, before, **options)
+
+            axis_name = next((norm.axis_name for norm in _layers(module, eqx.nn.BatchNorm)), "batch")
+            keys = jax.random.split(key, jax.tree.leaves(x)[0].shape[0])
+            result = jax.vmap(run, out_axes=0 if before is None else (0, None), axis_name=axis_name)(x, keys)
+        if before is None:
+            return result, state
+        outputs, after = result
+        return outputs, {**state, "state": after} if training else state
+
+    def unwrap(self, params: Any, state: Any) -> Any:
+        module = self._module(params, state)
+        return module if state["state"] is None else (module, _copy(state["state"]))
+
+    def _module(self, params: Any, state: Any) -> Any:
+        static = self.layout.unflatten(self.static)
+        return import_extra("equinox", "equinox").combine(params, state["buffers"], static)
