@@ -1,0 +1,1 @@
+"""Functions traced once, saved models, and frozen TensorFlow graphs."""
