@@ -50,6 +50,11 @@ def is_numeric(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) or dtype.kind not in "OUSTMm"
 
 
+def device_dtype(dtype: Any) -> Any:
+    """The dtype that values of this one have on a device, if they can go there."""
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) if is_numeric(dtype) else dtype
+
+
 def spec_of(value: Any) -> Spec:
     """The spec of one array, string or scalar."""
     if isinstance(value, str | bytes):
@@ -69,7 +74,7 @@ def merge_specs(specs: Iterable[Any], place: str) -> Any:
             raise DataError(f"{place}: elements must have one structure, but there are {first} and {other}.")
 
     def merge(path: Any, *leaves: Spec) -> Spec:
-        if len({(len(leaf.shape), leaf.dtype) for leaf in leaves}) > 1:
+        if len({(len(leaf.shape), device_dtype(leaf.dtype)) for leaf in leaves}) > 1:
             found = " and ".join(dict.fromkeys(map(repr, leaves)))
             raise DataError(
                 f"{place}: {field_name(path)} must have one rank and dtype, but there are {found}. "
@@ -77,7 +82,8 @@ def merge_specs(specs: Iterable[Any], place: str) -> Any:
             )
         kind = RaggedSpec if any(isinstance(leaf, RaggedSpec) for leaf in leaves) else Spec
         axes = zip(*(leaf.shape for leaf in leaves), strict=True)
-        return kind([sizes[0] if len(set(sizes)) == 1 else None for sizes in axes], leaves[0].dtype)
+        widest = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
+        return kind([sizes[0] if len(set(sizes)) == 1 else None for sizes in axes], widest)
 
     return jax.tree.map_with_path(merge, first, *others)
 

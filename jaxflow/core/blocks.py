@@ -1,0 +1,113 @@
+"""Between elements and blocks (see `columns`) on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.columns import object_array
+from jaxflow.core.errors import DataError
+from jaxflow.core.spec import is_numeric
+
+
+def is_itemised(column: Any) -> bool:
+    """Whether a column holds one Python object for each row."""
+    return column.dtype == object and column.ndim == 1
+
+
+def block_size(block: Any) -> int:
+    return len(jax.tree.leaves(block)[0])
+
+
+def column_of(items: Sequence[Any]) -> np.ndarray:
+    """A dense array if `items` are NumPy values of one shape, else an object array."""
+    first = items[0]
+    if isinstance(first, np.ndarray | np.generic) and not isinstance(first, str | bytes):
+        kind, shape = type(first), first.shape
+        if all(type(item) is kind and item.shape == shape for item in items):
+            return np.array(items, dtype=object if first.dtype == object else None)
+    return object_array(items)
+
+
+def dense(column: Any, place: str) -> np.ndarray:
+    """A column as one array, which its rows' shapes must allow."""
+    if not is_itemised(column) or not len(column) or not hasattr(column[0], "shape"):
+        return column
+    shapes = list(dict.fromkeys(item.shape for item in column))
+    if len(shapes) > 1:
+        raise DataError(
+            f"{place} has shapes {shapes[0]} and {shapes[1]}, which cannot be stacked. "
+            "Use padded_batch(), or resize the elements first."
+        )
+    return np.array([np.asarray(item) for item in column], dtype=column[0].dtype)
+
+
+def block_of(elements: Sequence[Any], place: str) -> Any:
+    """The block of one or more elements whose leaves are NumPy values."""
+    structure = jax.tree.structure(elements[0])
+    try:
+        rows = [structure.flatten_up_to(element) for element in elements]
+    except ValueError as error:
+        raise DataError(f"{place}: elements must have one structure ({error})") from error
+    return structure.unflatten([column_of(items) for items in zip(*rows, strict=True)])
+
+
+def elements_of(block: Any) -> list[Any]:
+    columns, structure = jax.tree.flatten(block)
+    if jax.tree_util.treedef_is_leaf(structure):
+        return list(block)
+    return list(map(structure.unflatten, zip(*columns, strict=True)))
+
+
+def take_rows(block: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda column: column[rows], block)
+
+
+def interleave(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
+    """One block from `(rows, block)` pairs, whose rows together are `range(n)`."""
+    if len(parts) == 1:
+        return parts[0][1]
+    size = sum(len(rows) for rows, _ in parts)
+
+    def merge(*columns: np.ndarray) -> np.ndarray:
+        if len({(column.shape[1:], column.dtype == object) for column in columns}) > 1:
+            columns = tuple(object_array(column) for column in columns)
+        merged = np.empty((size, *columns[0].shape[1:]), np.result_type(*{c.dtype for c in columns}))
+        for (rows, _), column in zip(parts, columns, strict=True):
+            merged[rows] = column
+        return merged
+
+    return jax.tree.map(merge, *(block for _, block in parts))
+
+
+def join(blocks: Sequence[Any]) -> Any:
+    """These blocks end to end."""
+    ends = np.cumsum([0, *map(block_size, blocks)])
+    return interleave([(np.arange(ends[i], ends[i + 1]), block) for i, block in enumerate(blocks)])
+
+
+def rows_by_shape(columns: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
+    """The rows of a block, grouped so that each of `columns` has one shape in a group."""
+    varied = [column for column in columns if is_itemised(column)]
+    if not varied:
+        return [np.arange(size)]
+    groups: dict[Any, list[int]] = {}
+    for row, items in enumerate(zip(*varied, strict=True)):
+        groups.setdefault(tuple(getattr(item, "shape", ()) for item in items), []).append(row)
+    return [np.array(rows) for rows in groups.values()]
+
+
+def to_numpy(leaf: Any) -> Any:
+    """A leaf that user code made, as a NumPy value, `str` or `bytes`."""
+    if isinstance(leaf, str | bytes):
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
+    array = np.asarray(leaf)
+    if array.dtype.kind in "UST":
+        array = array.astype(object)
+    return array if array.ndim else array[()]
+
+
+def is_device_ready(leaf: Any) -> bool:
+    """Whether a leaf of a host element is made of numbers."""
+    return hasattr(leaf, "dtype") and is_numeric(leaf.dtype)

@@ -1,0 +1,65 @@
+"""Random permutations of `range(n)`, computed index by index in constant memory.
+
+These orders are a stored format: nothing here may change.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxflow.core.engine import Engine
+from jaxflow.core.keys import Key, mix, word
+
+# A Feistel network's halves are too narrow to mix evenly at or below this size.
+_SMALL = 256
+_SWAP_ROUNDS = 48
+_FEISTEL_DOUBLE_ROUNDS = 4
+
+
+def permute(engine: Engine, key: Key, indices: Any, size: int) -> Any:
+    """Where the permutation of `range(size)` that `key` selects sends each of `indices`."""
+    if size <= 1:
+        return indices
+    return (swap_or_not if size <= _SMALL else _feistel)(engine, key, indices, size)
+
+
+def swap_or_not(engine: Engine, key: Key, indices: Any, size: Any) -> Any:
+    """The swap-or-not shuffle of Hoang, Morris and Rogaway: uniform at tiny sizes, and `size` may be traced."""
+    xp, modulus = engine.xp, word(size)
+
+    def swap(step: Any, x: Any) -> Any:
+        secret = _round_key(key, step)
+        partner = (mix(secret) % modulus + modulus - x) % modulus
+        return xp.where(mix(xp.maximum(x, partner) ^ ~secret) >> word(31) == 1, partner, x)
+
+    return engine.times(_SWAP_ROUNDS, swap, word(indices)).astype(indices.dtype)
+
+
+def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
+    # An index is a point on a grid, 2**bits wide and just tall enough. Few points lie past `size`,
+    # so few need a second trip; adding, unlike xor, also gives odd permutations.
+    xp = engine.xp
+    bits = (size.bit_length() + 1) // 2
+    mask, height = word(2**bits - 1), word(-(-size // 2**bits))
+
+    def double_round(step: Any, point: Any) -> Any:
+        row, column = point
+        secret = _round_key(key, step)
+        column = (column + mix(row ^ secret)) & mask
+        row = row + ((mix(column ^ ~secret) >> word(16)) * height >> word(16))
+        return xp.minimum(row, row - height), column
+
+    def walk(state: Any) -> Any:
+        x, pending = state
+        row, column = engine.times(_FEISTEL_DOUBLE_ROUNDS, double_round, (x >> word(bits), x & mask))
+        x = xp.where(pending, (row << word(bits)) | column, x)
+        return x, x >= word(size)
+
+    # An index out of range might never walk back into it.
+    start = xp.minimum(word(indices), word(size - 1)), xp.ones(indices.shape, bool)
+    return engine.loop(lambda state: state[1].any(), walk, start)[0].astype(indices.dtype)
+
+
+def _round_key(key: Key, step: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return mix(key[0] + word(step) * word(0x9E3779B9)) ^ key[1]

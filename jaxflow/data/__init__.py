@@ -1,0 +1,1 @@
+"""Datasets: the chainable face, its stages, and the ways of reading them."""

@@ -1,0 +1,233 @@
+"""The file behind `cache(filename)`, which is read through a memory map.
+
+Version 1: the 8 bytes `JAXFLOWC`, the header's length as a little-endian uint64, a JSON header, and then
+raw arrays, each at a multiple of 64 bytes. Each field has `values`, flat. One whose rows differ in shape
+also has `shapes`, and text is UTF-8 with `ends`, the end of each string.
+"""
+
+import contextlib
+import json
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.blocks import is_itemised, to_numpy
+from jaxflow.core.columns import ArrayColumn, Column, object_array
+from jaxflow.core.errors import FormatError
+from jaxflow.core.files import PathLike, atomic_write, file_errors, file_stamp
+from jaxflow.core.padding import Masked, Padded
+from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
+from jaxflow.data.identity import contents_digest
+from jaxflow.data.stages.stage import Stage
+
+MAGIC = b"JAXFLOWC"
+VERSION = 1
+_ALIGNMENT = 64
+_NODES = {"tuple": tuple, "Masked": Masked, "Padded": Padded}
+
+
+def cached_columns(stage: Stage, path: PathLike, read: Callable[[], Iterable[Any]]) -> Any:
+    """The columns of the file at `path`, which is first written unless it holds this very pipeline."""
+    before = contents_digest(stage, Path(path))
+    header = _read_header(path) if Path(path).exists() else None
+    if header is None or before not in header["pipelines"]:
+        # A function that counts its calls has changed by the end, but is the same function.
+        _write(path, stage, read(), lambda: [before, contents_digest(stage, Path(path))])
+    return open_columns(path, lambda: stage.spec)
+
+
+def open_columns(path: PathLike, live_spec: Callable[[], Any]) -> Any:
+    header = _read_header(path)
+    if header is None:
+        raise FormatError(f"{path} changed while it was being opened. Run again.")
+    data = np.memmap(path, np.uint8, "r")[header["start"] :]
+    columns = []
+    for field in header["fields"]:
+        arrays = {
+            name: data[start : start + size].view(dtype)
+            for name, (start, size, dtype) in field["arrays"].items()
+        }
+        spec = (RaggedSpec if field["ragged"] else Spec)(field["shape"], field["dtype"])
+        if len(arrays) == 1:
+            columns.append(ArrayColumn(arrays["values"].reshape(header["rows"], *field["shape"])))
+        else:
+            columns.append(_VariedColumn(spec, header["rows"], file_stamp(path), **arrays))
+    skeleton = live_spec() if header["structure"] is None else _structure_from(header["structure"])
+    return jax.tree.structure(skeleton).unflatten(columns)
+
+
+def _read_header(path: PathLike) -> dict[str, Any] | None:
+    """The header, or None for a cache that is cut or damaged."""
+    with file_errors(path), open(path, "rb") as file:
+        size, magic = Path(path).stat().st_size, file.read(len(MAGIC))
+        if not MAGIC.startswith(magic):
+            raise FormatError(
+                f"{path} exists and is not a jaxflow cache, so it was left alone. Choose another name."
+            )
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(min(length, size)))
+            version, checksum = header["version"], header.pop("crc32")
+            newer = version > VERSION
+        except (ValueError, KeyError, TypeError):
+            return None
+    if checksum != zlib.crc32(json.dumps(header).encode()) and not newer:
+        return None
+    if newer:
+        raise FormatError(f"{path} is a cache of format version {version}. Upgrade jaxflow, or delete it.")
+    start = _aligned(16 + length)
+    return header | {"start": start} if size == start + header["bytes"] else None
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+class _Spool:
+    """One field's arrays, in temporary files until their sizes are known."""
+
+    def __init__(self, spec: Spec, temporary: Callable[[], IO[bytes]]) -> None:
+        self.spec, self.text_bytes = spec, 0
+        self.is_text = spec.dtype.kind in "US"
+        self.seen: set[tuple[int, ...]] = set()
+        self.files = {name: temporary() for name in ("values", "shapes", "ends")}
+
+    def add(self, column: np.ndarray) -> None:
+        pieces = (
+            [np.asarray(to_numpy(item), object if self.is_text else None)[None] for item in column]
+            if is_itemised(column) and self.spec.shape
+            else [column]
+        )
+        for piece in pieces:
+            self.seen.add(piece.shape[1:])
+            self.files["shapes"].write(np.array(piece.shape[1:], "<i8").tobytes() * len(piece))
+            if self.is_text:
+                texts = [x.encode("utf-8", "surrogatepass") if isinstance(x, str) else x for x in piece.flat]
+                self.files["ends"].write(
+                    (self.text_bytes + np.cumsum([len(x) for x in texts], dtype="<i8")).tobytes()
+                )
+                self.text_bytes += self.files["values"].write(b"".join(texts))
+            else:
+                self.files["values"].write(np.asarray(piece, self.spec.dtype).tobytes())
+
+    def finish(self, start: int) -> tuple[dict[str, Any], list[IO[bytes]], int]:
+        """The field's entry in the header, its files in order, and where they end."""
+        ragged = isinstance(self.spec, RaggedSpec)
+        seen = [Spec(shape, self.spec.dtype) for shape in self.seen]
+        spec = self.spec if ragged or not seen else merge_specs(seen, "cache()")
+        dtypes = {"values": "uint8" if self.is_text else spec.dtype.name}
+        dtypes |= {"shapes": "<i8"} if None in spec.shape else {}
+        dtypes |= {"ends": "<i8"} if self.is_text else {}
+        arrays = {}
+        for name, dtype in dtypes.items():
+            arrays[name] = start, self.files[name].tell(), dtype
+            start = _aligned(start + self.files[name].tell())
+        entry = {"shape": spec.shape, "dtype": spec.dtype.name, "ragged": ragged, "arrays": arrays}
+        return entry, [self.files[name] for name in dtypes], start
+
+
+def _write(path: PathLike, stage: Stage, blocks: Iterable[Any], digests: Callable[[], list[str]]) -> None:
+    with contextlib.ExitStack() as stack:
+
+        def temporary() -> IO[bytes]:
+            return stack.enter_context(tempfile.TemporaryFile(dir=Path(path).parent))
+
+        with file_errors(path, "write"):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            spools, rows = [_Spool(spec, temporary) for spec in jax.tree.leaves(stage.spec)], 0
+            for block in blocks:
+                for spool, column in zip(spools, jax.tree.leaves(block), strict=True):
+                    spool.add(column)
+                rows += len(column)
+        fields, files, size = [], [], 0
+        for spool in spools:
+            entry, its_files, size = spool.finish(size)
+            fields.append(entry)
+            files += its_files
+        header = {"version": VERSION, "pipelines": digests(), "rows": rows, "bytes": size, "fields": fields}
+        header["structure"] = _structure_to(stage.spec)
+        text = json.dumps(header | {"crc32": zlib.crc32(json.dumps(header).encode())}).encode()
+        with atomic_write(path) as out:
+            out.write(MAGIC + len(text).to_bytes(8, "little") + text)
+            for file in files:
+                out.write(bytes(-out.tell() % _ALIGNMENT))
+                file.seek(0)
+                shutil.copyfileobj(file, out)
+            out.write(bytes(-out.tell() % _ALIGNMENT))
+
+
+def _structure_to(node: Any) -> Any:
+    """An element's structure as JSON, or None if it has a node of the user's own class."""
+    if isinstance(node, Spec):
+        return "leaf"
+    if type(node) is dict and all(isinstance(name, str) for name in node):
+        kind, names, children = "dict", list(node), list(node.values())
+    elif type(node) in _NODES.values():
+        kind, names, children = (
+            type(node).__name__,
+            [],
+            node if type(node) is tuple else list(vars(node).values()),
+        )
+    else:
+        return None
+    encoded = [_structure_to(child) for child in children]
+    return None if None in encoded else [kind, names, encoded]
+
+
+def _structure_from(node: Any) -> Any:
+    if node == "leaf":
+        return 0
+    kind, names, encoded = node
+    children = [_structure_from(child) for child in encoded]
+    if kind == "dict":
+        return dict(zip(names, children, strict=True))
+    return tuple(children) if kind == "tuple" else _NODES[kind](*children)
+
+
+class _VariedColumn(Column):
+    """A stored field of text, or of rows that differ in shape."""
+
+    def __init__(
+        self, spec: Spec, size: int, stamp: str, values: Any, shapes: Any = None, ends: Any = None
+    ) -> None:
+        self._spec, self._size, self._stamp = spec, size, stamp
+        self._values, self._ends = np.asarray(values), ends if ends is None else np.asarray(ends)
+        rank = len(spec.shape)
+        self._shapes = (
+            np.broadcast_to(np.array(spec.shape, int), (size, rank))
+            if shapes is None
+            else shapes.reshape(size, rank)
+        )
+        self._offsets = np.concatenate([[0], np.cumsum(self._shapes.prod(axis=1))])
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return object_array(map(self._row, rows.tolist()))
+
+    def _row(self, row: int) -> Any:
+        start, stop = self._offsets[row : row + 2]
+        flat = (
+            self._values[start:stop]
+            if self._ends is None
+            else object_array(map(self._text, range(start, stop)))
+        )
+        return flat.reshape(self._shapes[row]) if self._spec.shape else flat[0]
+
+    def _text(self, index: int) -> str | bytes:
+        raw = self._values[self._ends[index - 1] if index else 0 : self._ends[index]].tobytes()
+        return raw.decode("utf-8", "surrogatepass") if self._spec.dtype.kind == "U" else raw
+
+    def fingerprint(self) -> str:
+        return self._stamp

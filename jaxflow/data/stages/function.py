@@ -1,0 +1,231 @@
+"""A user's function in a pipeline: traced once for each shape, then run compiled."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.core.device import is_traced, to_device
+from jaxflow.core.errors import TraceError
+from jaxflow.core.opaque import Opaque
+from jaxflow.core.padding import Masked
+from jaxflow.core.spec import RaggedSpec, Spec, field_name, merge_specs, spec_of
+from jaxflow.core.tracing import Program, trace_program
+from jaxflow.data.stages.forms import MAX_BRANCHES
+from jaxflow.data.stages.stage import Stage, pytree, static
+
+# Checks a function's result and gives it its final form: `finish(result, element, label)`.
+Finish = Callable[[Any, Any, str], Any]
+
+# Sizes at which a function is tried, to learn which output sizes follow an input size that varies.
+_TRIAL_SIZES = (240, 480, 8, 16, 32, 64)
+
+
+def label_of(stage_name: str, function: Any) -> str:
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return f"{stage_name}({name})"
+
+
+def call(function: Callable[..., Any], element: Any, *first: Any) -> Any:
+    """Call a user's function: a plain tuple is unpacked, and anything else is passed whole."""
+    return function(*first, *element) if type(element) is tuple else function(*first, element)
+
+
+def unmasked(element: Any) -> Any:
+    return element.data if isinstance(element, Masked) else element
+
+
+def keep_mask(result: Any, element: Any, label: str) -> Any:
+    """`result`, with the mask that `element` had."""
+    if not jax.tree.leaves(result):
+        raise TraceError(f"{label} returned {result!r}. It must return the new element.")
+    if not isinstance(element, Masked):
+        return result
+    for path, leaf in jax.tree.leaves_with_path(result):
+        if not isinstance(leaf, Opaque) and np.shape(leaf)[: element.mask.ndim] != element.mask.shape:
+            raise TraceError(
+                f"{label} was given a padded batch of {len(element.mask)} rows, but {field_name(path)} of its "
+                f"result has shape {np.shape(leaf)}, so the mask no longer fits. Keep one row per example, "
+                "or batch without pad_remainder."
+            )
+    return Masked(result, element.mask)
+
+
+def as_element(result: Any, element: Any, label: str) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, str | bytes):
+            raise TraceError(f"{label} returned a new string, which only host_map(...) can do.")
+        if isinstance(leaf, Opaque) or (isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type):
+            return leaf
+        return to_device(leaf, f"The result of {label}")
+
+    return keep_mask(
+        jax.tree.map(convert, result, is_leaf=lambda node: isinstance(node, list)), element, label
+    )
+
+
+def as_decision(result: Any, element: Any, label: str) -> Any:
+    spec = jax.tree.map(spec_of, result)
+    if spec != Spec((), bool):
+        raise TraceError(
+            f"{label} must return one boolean, not {spec}.\n    write a comparison, such as:  (x > 0).all()"
+        )
+    return jnp.asarray(result)
+
+
+class Traces:
+    """A function and every program traced from it. Compared by identity."""
+
+    def __init__(self, function: Callable[..., Any], label: str, finish: Finish, sees_mask: bool) -> None:
+        self.function, self.label, self.finish, self.sees_mask = function, label, finish, sees_mask
+        self.closed_over: list[Any] = []
+        self._results: dict[Any, tuple[Program, list[Any]] | TraceError] = {}
+        self._lock = threading.RLock()
+
+    def apply(self, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+        """The function's raw result on `(element, *keys)`, and the element."""
+        element, *first = arguments
+        return call(self.function, element if self.sees_mask else unmasked(element), *first), element
+
+    def program(self, layout: tuple[Any, ...], collect: bool = False) -> tuple[Program, list[Any]]:
+        """The program for `(element spec, *key specs)`, and its constants.
+
+        Each constant is an index into `closed_over`, or an array that only a late trace met.
+        """
+        leaves, structure = jax.tree.flatten(layout)
+        signature = structure, tuple(leaves)
+        with self._lock:
+            if signature not in self._results:
+                try:
+                    program, constants = trace_program(
+                        lambda arguments: self.finish(*self.apply(arguments), self.label), layout, self.label
+                    )
+                    self._results[signature] = program, [self._slot(each, collect) for each in constants]
+                except TraceError as error:
+                    self._results[signature] = error
+            result = self._results[signature]
+        if isinstance(result, TraceError):
+            raise result
+        return result
+
+    def _slot(self, constant: Any, collect: bool) -> Any:
+        for slot, earlier in enumerate(self.closed_over):
+            if earlier is constant or _same_numpy_array(constant, earlier):
+                return slot
+        if not collect:
+            return constant
+        self.closed_over.append(constant)
+        return len(self.closed_over) - 1
+
+
+def _same_numpy_array(a: Any, b: Any) -> bool:
+    # JAX wraps a closed-over NumPy array anew in each trace.
+    if isinstance(a, jax.Array) or isinstance(b, jax.Array) or spec_of(a) != spec_of(b):
+        return False
+    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+@pytree
+class UserFunction:
+    """A pytree whose leaves are the arrays that the function closes over."""
+
+    constants: tuple[Any, ...]
+    traces: Traces = static()
+    keyed: bool = static()
+    eager: bool = static()
+
+    @classmethod
+    def add(
+        cls,
+        function: Callable[..., Any],
+        stage_name: str,
+        parent: Stage,
+        finish: Finish,
+        *,
+        eager: bool,
+        keyed: bool = False,
+        sees_mask: bool = False,
+    ) -> "UserFunction":
+        """Trace `function` for the shapes that `parent` is known to give."""
+        if not callable(function):
+            raise TraceError(f"{stage_name}() takes a function, not {function!r}.")
+        traces = Traces(function, label_of(stage_name, function), finish, sees_mask)
+        added = cls((), traces, keyed, eager)
+        if eager:
+            return added
+        forms = parent.forms
+        for form in forms.known:
+            added.serves(parent.layout(form), collect=True)
+        if is_traced(traces.closed_over) and len(forms.possible) <= MAX_BRANCHES:
+            # The enclosing trace may be over by the time another shape is needed.
+            for form in forms.possible:
+                added.serves(parent.layout(form), collect=True)
+        constants = tuple(
+            each if isinstance(each, jax.Array) else to_device(each, traces.label)
+            for each in traces.closed_over
+        )
+        return dataclasses.replace(added, constants=constants)
+
+    @property
+    def label(self) -> str:
+        return self.traces.label
+
+    def arguments(self, layout: Any) -> tuple[Any, ...]:
+        return (layout, Spec((), jax.random.key_dtype("threefry2x32"))) if self.keyed else (layout,)
+
+    def program(self, layout: Any) -> tuple[Program, list[Any]]:
+        """The program for elements of this layout, and the values of its constants."""
+        program, slots = self.traces.program(self.arguments(layout))
+        return program, [self.constants[slot] if isinstance(slot, int) else slot for slot in slots]
+
+    def serves(self, layout: Any, collect: bool = False) -> bool:
+        """Whether one program serves this layout. If not, the function needs the sizes that vary."""
+        try:
+            self.traces.program(self.arguments(layout), collect)
+        except TraceError:
+            if not any(map(is_flexible, jax.tree.leaves(layout))):
+                raise
+            return False
+        return True
+
+    def output(self, layout: Any) -> Any:
+        """The spec of the result on elements of this layout."""
+        if self.serves(layout):
+            return self.program(layout)[0].output
+        outputs, failures = [], []
+        for size in _TRIAL_SIZES:
+            try:
+                outputs.append(
+                    self.program(jax.tree.map(functools.partial(_sized, size=size), layout))[0].output
+                )
+            except TraceError as error:
+                failures.append(error)
+            if len(outputs) == 2:
+                break
+        if not outputs:
+            raise failures[0]
+        return merge_specs(outputs, self.label)
+
+    def __call__(self, element: Any, *key: Any) -> Any:
+        """The result on one traced element."""
+        program, constants = self.program(jax.tree.map(spec_of, element))
+        inputs: Sequence[Any] = jax.tree.leaves((element, *key))
+        return program.assemble(program.compute(constants, inputs), inputs)
+
+
+def is_flexible(spec: Spec) -> bool:
+    """Whether a leaf's size varies, but a function may be compiled for each size."""
+    return None in spec.shape and not isinstance(spec, RaggedSpec)
+
+
+def _sized(spec: Spec, size: int) -> Spec:
+    return (
+        Spec([size if each is None else each for each in spec.shape], spec.dtype)
+        if is_flexible(spec)
+        else spec
+    )
