@@ -1,0 +1,165 @@
+"""The base of all callbacks, and the calling of their hooks."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from jaxflow.core.errors import UsageError
+from jaxflow.train.state import TrainState
+
+Logs = dict[str, Any]
+
+
+class Host(Protocol):
+    """What a callback is attached to."""
+
+    step: int
+    is_leader: bool
+
+    def copy_state(self) -> Any: ...
+
+    def replace_state(self, state: Any) -> None: ...
+
+
+class Callback:
+    """Override the hooks you need. An `on_train_*` or `on_epoch_*` hook may return a changed state.
+
+    Set `self.stop_training = True` to end the run. Epochs and batches count from 0. A batch hook gets
+    the logs of that step alone, and makes the run wait for each step; the other hooks cost nothing.
+
+    >>> class HalveRate(jf.callbacks.Callback):
+    ...     def on_epoch_end(self, epoch, logs):
+    ...         return self.state.replace(lr_scale=self.state.lr_scale / 2)
+    """
+
+    stop_training = False
+    _host: Host | None = None
+    _halts = False
+    _writes_files = False
+
+    @property
+    def state(self) -> Any:
+        """A copy of the current state, which stays valid however long it is kept."""
+        return self._attached().copy_state()
+
+    @property
+    def model(self) -> Any:
+        """A copy of the current model, as validation sees it."""
+        state = self.state
+        return state.eval_model if isinstance(state, TrainState) else getattr(state, "model", state)
+
+    @property
+    def step(self) -> int:
+        """The number of training steps taken so far."""
+        return self._attached().step
+
+    def get_state(self) -> Any:
+        """What a checkpoint must keep: JSON values and arrays, in dicts, lists and tuples."""
+        return None
+
+    def set_state(self, state: Any) -> None:
+        """Take back what `get_state` returned. On resuming, this is called after `on_train_begin`."""
+
+    def on_train_begin(self, logs: Logs) -> Any:
+        """Called at the start of `fit` or `loop`, also when it resumes."""
+
+    def on_train_end(self, logs: Logs) -> Any:
+        """Called at the end, with the last epoch's logs."""
+
+    def on_epoch_begin(self, epoch: int, logs: Logs) -> Any:
+        """Called before an epoch's first step."""
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> Any:
+        """Called after validation. What is added to `logs` goes into the history."""
+
+    def on_train_batch_begin(self, batch: int, logs: Logs) -> Any:
+        """Called before each training step."""
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> Any:
+        """Called after each training step."""
+
+    def on_test_begin(self, logs: Logs) -> None:
+        """Called at the start of `evaluate` and of each validation."""
+
+    def on_test_end(self, logs: Logs) -> None:
+        """Called with their results."""
+
+    def on_test_batch_begin(self, batch: int, logs: Logs) -> None:
+        """Called before each evaluation step."""
+
+    def on_test_batch_end(self, batch: int, logs: Logs) -> None:
+        """Called after each evaluation step."""
+
+    def on_predict_begin(self, logs: Logs) -> None:
+        """Called at the start of `predict`."""
+
+    def on_predict_end(self, logs: Logs) -> None:
+        """Called at the end of `predict`."""
+
+    def on_predict_batch_begin(self, batch: int, logs: Logs) -> None:
+        """Called before each batch of `predict`."""
+
+    def on_predict_batch_end(self, batch: int, logs: Logs) -> None:
+        """Called after each batch of `predict`, with `logs["outputs"]`."""
+
+    def _attached(self) -> Host:
+        if self._host is None:
+            raise UsageError("A callback has a state, model and step only while fit, evaluate or loop runs.")
+        return self._host
+
+    def _wants(self, hook: str) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(Callback, hook)
+
+    def _on_divergence(self) -> None:
+        """Called, if `_halts` is set, once a step's loss has stopped the run."""
+
+    def _close(self) -> None:
+        """Called when the run ends, however it ends."""
+
+
+class Hooks:
+    """The callbacks of one run. As a context manager, it attaches them to `host`."""
+
+    def __init__(self, callbacks: Iterable[Callback] | Callback | None, host: Host) -> None:
+        self.callbacks = list(
+            callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
+        )
+        for callback in self.callbacks:
+            if not isinstance(callback, Callback):
+                raise UsageError(
+                    f"A callback must be an instance of jf.callbacks.Callback, not {callback!r}."
+                )
+        self.host = host
+        self.halts = any(callback._halts for callback in self.callbacks)
+
+    def __enter__(self) -> "Hooks":
+        self._outer = [(callback._host, callback.stop_training) for callback in self.callbacks]
+        for callback in self.callbacks:
+            callback._host, callback.stop_training = self.host, False
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        for callback, (host, stop) in zip(self.callbacks, self._outer, strict=True):
+            callback._host = host
+            if host is None:
+                callback._close()
+            else:
+                callback.stop_training |= stop
+
+    @property
+    def stopped(self) -> bool:
+        return any(callback.stop_training for callback in self.callbacks)
+
+    def wants_steps(self, phase: str) -> bool:
+        hooks = (f"on_{phase}_batch_begin", f"on_{phase}_batch_end")
+        return any(callback._wants(hook) for callback in self.callbacks for hook in hooks)
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            state = getattr(callback, hook)(*arguments)
+            if state is not None and not hook.startswith("on_test"):
+                self.host.replace_state(state)
+
+    def named(self) -> dict[str, Callback]:
+        """Each callback under its class's name and its number among those of that class."""
+        kinds = [type(callback).__name__ for callback in self.callbacks]
+        return {f"{kind}.{kinds[:n].count(kind)}": self.callbacks[n] for n, kind in enumerate(kinds)}

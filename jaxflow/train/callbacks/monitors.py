@@ -1,0 +1,238 @@
+"""Callbacks that watch a figure and act on it."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.arguments import integer
+from jaxflow.core.errors import ArgumentError, StateError, UsageError
+from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.storage import load_arrays, save_arrays
+from jaxflow.train.callbacks.callback import Callback, Logs
+from jaxflow.train.leaves import from_named, named_leaves, outline_difference, outline_of
+from jaxflow.train.state import TrainState
+
+WEIGHTS_VERSION = 1
+_BETTER = {
+    "min": {"loss", "error", "mae", "mse", "rmse", "perplexity"},
+    "max": {"acc", "accuracy", "auc", "precision", "recall", "f1", "r2"},
+}
+
+
+class _Monitor(Callback):
+    """Tracks the best value of one figure, and the epochs since it improved."""
+
+    def __init__(self, monitor: str, mode: str, min_delta: float) -> None:
+        if mode == "auto":
+            words = set(monitor.lower().split("_"))
+            mode = next((name for name, known in _BETTER.items() if words & known), mode)
+        if mode not in _BETTER:
+            raise ArgumentError(
+                f'{type(self).__name__} must know which way {monitor!r} improves: give mode="min" or "max".'
+            )
+        self.monitor, self.mode, self.min_delta = monitor, mode, abs(min_delta)
+        self._reset()
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._reset()
+
+    def get_state(self) -> Any:
+        return {"best": self.best, "best_epoch": self.best_epoch, "wait": self.wait}
+
+    def set_state(self, state: Any) -> None:
+        vars(self).update(state)
+
+    def _reset(self) -> None:
+        self.best = math.inf if self.mode == "min" else -math.inf
+        self.best_epoch: int | None = None
+        self.wait = 0
+
+    def _improves(self, epoch: int, logs: Logs) -> bool:
+        if self.monitor not in logs or np.ndim(logs[self.monitor]):
+            hint = " Give fit validation_data=." if self.monitor.removeprefix("val_") in logs else ""
+            names = [name for name, value in logs.items() if not np.ndim(value)]
+            raise ArgumentError(
+                f"{type(self).__name__} monitors {self.monitor!r}, but there are only {names}.{hint}"
+            )
+        value = float(logs[self.monitor])
+        if (self.best - value if self.mode == "min" else value - self.best) > self.min_delta:
+            self.best, self.best_epoch, self.wait = value, epoch, 0
+            return True
+        self.wait += 1
+        return False
+
+
+class EarlyStopping(_Monitor):
+    """Stop once `monitor` has not improved by more than `min_delta` for `patience` epochs.
+
+    With `restore_best_weights`, the run ends with the model of its best epoch, whether or not it
+    stopped early. `best`, `best_epoch` and `stopped_epoch` say what happened.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        min_delta: float = 0.0,
+        patience: int = 0,
+        mode: str = "auto",
+        restore_best_weights: bool = False,
+        start_from_epoch: int = 0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        self.patience = integer(patience, "patience", 0)
+        self.start_from_epoch = integer(start_from_epoch, "start_from_epoch", 0)
+        self.restore_best_weights = restore_best_weights
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if epoch < self.start_from_epoch:
+            return
+        if self._improves(epoch, logs):
+            if self.restore_best_weights:
+                self._weights = jax.tree.leaves(_weights(self.state))
+        elif self.wait >= self.patience:
+            self.stop_training, self.stopped_epoch = True, epoch
+
+    def on_train_end(self, logs: Logs) -> Any:
+        if self._weights is None:
+            return None
+        state = self.state
+        best = jax.tree.structure(_weights(state)).unflatten(self._weights)
+        return state.replace(model=best[0], ema=best[1]) if isinstance(state, TrainState) else best
+
+    def get_state(self) -> Any:
+        return super().get_state() | {"stopped_epoch": self.stopped_epoch, "_weights": self._weights}
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        self.stop_training = self.stopped_epoch is not None and self.wait >= self.patience
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.stopped_epoch: int | None = None
+        self._weights: list[Any] | None = None
+
+
+def _weights(state: Any) -> Any:
+    return (state.model, state.ema) if isinstance(state, TrainState) else state
+
+
+class ReduceLROnPlateau(_Monitor):
+    """Multiply the learning rate by `factor` once `monitor` has not improved for `patience` epochs.
+
+    It scales the updates of any optimiser, on top of any schedule, through `state.lr_scale`. That
+    never falls below `min_scale`, and is logged as `lr_scale`.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        *,
+        factor: float = 0.1,
+        patience: int = 10,
+        mode: str = "auto",
+        min_delta: float = 1e-4,
+        cooldown: int = 0,
+        min_scale: float = 0.0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        if not 0 < factor < 1:
+            raise ArgumentError(f"factor must lie between 0 and 1, not {factor}.")
+        self.factor, self.min_scale = factor, min_scale
+        self.patience, self.cooldown = integer(patience, "patience", 0), integer(cooldown, "cooldown", 0)
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if not isinstance(self.state, TrainState):
+            raise UsageError(
+                "ReduceLROnPlateau needs a Trainer's state. Use optax.contrib.reduce_on_plateau."
+            )
+        self._reset()
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> Any:
+        state = self.state
+        logs["lr_scale"] = scale = float(jax.device_get(state.lr_scale))
+        self.cooling = max(self.cooling - 1, 0)
+        if self._improves(epoch, logs) or self.cooling:
+            self.wait = 0
+        elif self.wait >= self.patience and scale > self.min_scale:
+            self.wait, self.cooling = 0, self.cooldown
+            return state.replace(lr_scale=np.float32(max(scale * self.factor, self.min_scale)))
+        return None
+
+    def get_state(self) -> Any:
+        return super().get_state() | {"cooling": self.cooling}
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.cooling = 0
+
+
+class ModelCheckpoint(_Monitor):
+    """Save the model's weights after each epoch or, with `save_best_only`, when `monitor` improves.
+
+    `filepath` may hold `{epoch}`, which counts from 1, and the names of logs, as in
+    `"model-{epoch:02d}-{val_loss:.2f}.safetensors"`. To resume training, use `jf.Checkpoint` instead.
+    """
+
+    _writes_files = True
+
+    def __init__(
+        self,
+        filepath: PathLike,
+        monitor: str = "val_loss",
+        *,
+        save_best_only: bool = False,
+        mode: str = "auto",
+    ) -> None:
+        super().__init__(monitor, mode, 0.0)
+        self.filepath, self.save_best_only = str(filepath), save_best_only
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        if self.save_best_only and not self._improves(epoch, logs):
+            return
+        try:
+            path = Path(self.filepath.format_map(logs | {"epoch": epoch + 1}))
+        except (KeyError, IndexError, ValueError) as error:
+            raise ArgumentError(
+                f"Cannot fill in {self.filepath} from epoch and {list(logs)}: {error!r}."
+            ) from None
+        model = self.model
+        arrays = jax.device_get(named_leaves(model, "model"))
+        if self._attached().is_leader:
+            with file_errors(path, "write"):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            info = {"epoch": epoch + 1, "outline": outline_of(model, "model")}
+            save_arrays(path, "weights", WEIGHTS_VERSION, info, arrays)
+
+    @staticmethod
+    def load(filepath: PathLike, model: Any) -> Any:
+        """`model`, which must be built like the one that was saved, with the weights in `filepath`."""
+        stored = load_arrays(filepath, "weights", WEIGHTS_VERSION)
+        if difference := outline_difference(stored.info["outline"], outline_of(model, "model")):
+            raise StateError(f"{filepath} holds the weights of another model: {difference}")
+        return jax.device_put(from_named(model, stored.arrays, "model"))
+
+
+class TerminateOnNaN(Callback):
+    """Stop after the first step whose loss is NaN or infinite, with a warning that names it.
+
+    The check is inside the compiled program. `stopped_step` is that step's number, counting from 1.
+    """
+
+    _halts = True
+    stopped_step: int | None = None
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self.stopped_step = None
+
+    def _on_divergence(self) -> None:
+        self.stop_training, self.stopped_step = True, self.step
+        warnings.warn(
+            f"The loss was NaN or infinite at step {self.step}, so training stopped. Lower the learning "
+            "rate, or look for gaps in the data.",
+            stacklevel=2,
+        )

@@ -1,0 +1,115 @@
+"""What training carries from step to step, and what it returns."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.errors import ArgumentError
+from jaxflow.core.extras import import_extra
+from jaxflow.core.files import PathLike, file_errors
+from jaxflow.train.model import Model
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """A model with everything needed to train it further. A pytree, made by `Trainer.init`.
+
+    Attributes:
+        model: The model that the optimiser updates.
+        opt_state: The optimiser's state.
+        step: The number of steps taken.
+        epoch: The number of epochs finished.
+        seed: The run's seed, as two uint32 words.
+        lr_scale: A factor on every update, 1 until a callback changes it.
+        ema: The averaged parameters, or None.
+    """
+
+    model: Model
+    opt_state: Any
+    step: jax.Array
+    epoch: jax.Array
+    seed: jax.Array
+    lr_scale: jax.Array
+    ema: Any = None
+    # Where `steps_per_epoch` left the data. It is outside the pytree, so that it causes no compilation.
+    _position: Any = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def eval_model(self) -> Model:
+        """The model that validation uses: `model`, with the averaged parameters if there are any."""
+        if self.ema is None:
+            return self.model
+        params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), self.ema, self.model.params)
+        return self.model.replace(params=params)
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A copy with these attributes changed."""
+        return dataclasses.replace(self, **changes)
+
+
+jax.tree_util.register_dataclass(
+    TrainState,
+    data_fields=["model", "opt_state", "step", "epoch", "seed", "lr_scale", "ema"],
+    meta_fields=[],
+    drop_fields=["_position"],
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    """The outcome of `fit`, of `loop`, or of one run of a `sweep`.
+
+    Attributes:
+        state: The last state. Give it to `fit` to carry on.
+        history: For each name, a list with one value per epoch. Validation names start with `val_`.
+        seed: The seed that the run used.
+        hyperparams: The values that a sweep gave this run.
+    """
+
+    state: Any
+    history: dict[str, list[Any]]
+    seed: Any = 0
+    hyperparams: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def model(self) -> Model:
+        """The trained model. With `ema`, it has the averaged weights, and `state.model` the others."""
+        return self.state.eval_model if isinstance(self.state, TrainState) else self.state.model
+
+    def plot(self, path: PathLike | None = None, *, figure: Any = None, label: str | None = None) -> Any:
+        """Draw each scalar of the history, with its validation curve dashed, and return the figure.
+
+        Args:
+            path: An image file to save the figure to.
+            figure: The matplotlib figure that another run's `plot` returned, to compare runs.
+            label: This run's name in the legend.
+        """
+        curves = {name: values for name, values in self.history.items() if np.ndim(values[0]) == 0}
+        titles = list(dict.fromkeys(name.removeprefix("val_") for name in curves))
+        if not titles:
+            raise ArgumentError("This run has no history to plot: it finished no epoch, or logged nothing.")
+        if figure is None:
+            pyplot = import_extra("matplotlib.pyplot", "plot")
+            figure = pyplot.figure(figsize=(4.5 * len(titles), 3.5), layout="constrained")
+            for panel, title in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles, strict=True):
+                panel.set(title=title, xlabel="epoch")
+                panel.locator_params(axis="x", integer=True)
+        for panel in figure.axes:
+            title, colour = panel.get_title(), None
+            for name, style in ((title, ".-"), (f"val_{title}", ".--")):
+                if name in curves:
+                    text = name if label is None else label if name == title else f"{label} val"
+                    epochs = range(1, len(curves[name]) + 1)
+                    colour = panel.plot(epochs, curves[name], style, color=colour, label=text)[0].get_color()
+            panel.legend(fontsize="small")
+        if path is not None:
+            with file_errors(path, "write"):
+                figure.savefig(path)
+        return figure
+
+    def __repr__(self) -> str:
+        last = {name: values[-1] for name, values in self.history.items() if np.ndim(values[-1]) == 0}
+        fields = {"seed": self.seed, **self.hyperparams, **{k: f"{v:.4g}" for k, v in last.items()}}
+        return f"Run({', '.join(f'{name}={value}' for name, value in fields.items())})"

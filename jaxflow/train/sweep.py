@@ -1,0 +1,277 @@
+"""`sweep`: many runs as one vectorised program."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxflow.core.arguments import integer
+from jaxflow.core.device import narrow
+from jaxflow.core.errors import ArgumentError, TraceError, UsageError
+from jaxflow.data.feed import Feed, Segment
+from jaxflow.train.callbacks.callback import Callback
+from jaxflow.train.checkpoint import Checkpoint, as_checkpoint
+from jaxflow.train.cursor import Cursor, as_batches
+from jaxflow.train.model import Model
+from jaxflow.train.program import Program, shapes_of
+from jaxflow.train.state import Run
+from jaxflow.train.totals import Scores, Totals
+from jaxflow.train.trainer import Trainer, _test_inputs
+from jaxflow.train.training import Job, Settings, Training
+
+Make = Callable[..., tuple[Trainer, Model]]
+Point = tuple[int, dict[str, Any]]
+
+
+def sweep(
+    make: Make,
+    data: Any,
+    *,
+    seeds: Iterable[int],
+    hyperparams: Mapping[str, Iterable[float]] | None = None,
+    max_parallel: int | None = None,
+    **fit_arguments: Any,
+) -> list[Run]:
+    """Train a run for each seed and each combination of `hyperparams`, side by side in one program.
+
+    `make(seed, **hyperparams)` returns `(trainer, model)`. It is also called with traced values, so a
+    hyperparameter may be a rate or a weight, but not a size. Each run matches, to rounding,
+    `trainer.fit(model, data, seed=seed, **fit_arguments)`, and has `.seed` and `.hyperparams`. The
+    last hyperparameter varies fastest and the seed slowest. `max_parallel` bounds the runs in memory.
+
+    With `callbacks`, `checkpoint` or `mesh`, the runs go one after another. `callbacks` may be a
+    function like `make`, and each run's checkpoints go in a folder of its own.
+
+    >>> def make(seed, rate):
+    ...     return jf.Trainer(optax.sgd(rate), optax.squared_error), jf.models.mlp([1, 1], seed=seed)
+    >>> x = np.linspace(-1, 1, 64)[:, None]
+    >>> runs = jf.sweep(make, (x, x), seeds=[0, 1], hyperparams={"rate": [0.0, 0.3]}, epochs=9, verbose=0)
+    >>> min(runs, key=lambda run: run.history["loss"][-1]).hyperparams
+    {'rate': 0.3}
+    """
+    known = set(inspect.signature(Trainer.fit).parameters) - {"self", "model", "data", "seed"}
+    if unknown := sorted(set(fit_arguments) - known):
+        raise UsageError(
+            f"sweep got {unknown}, but takes seeds= and these arguments of fit: {sorted(known)}."
+        )
+    points = _grid(seeds, hyperparams or {})
+    size = len(points) if max_parallel is None else integer(max_parallel, "max_parallel", 1)
+    if any(fit_arguments.get(name) for name in ("callbacks", "checkpoint", "mesh")):
+        return [_fit_alone(make, data, point, fit_arguments) for point in points]
+
+    together = _Together(make, data, points[0], **fit_arguments)
+    runs = []
+    for start in range(0, len(points), size):
+        group = points[start : start + size]
+        try:
+            runs += together.fit(group)
+        except _OutOfStep:
+            for _, same_seed in itertools.groupby(group, key=lambda point: point[0]):
+                runs += together.fit(list(same_seed))
+    return runs
+
+
+def _grid(seeds: Any, hyperparams: Mapping[str, Any]) -> list[Point]:
+    axes = {}
+    for name, values in [("seeds", seeds), *hyperparams.items()]:
+        axes[name] = np.asarray(list(values) if isinstance(values, Iterable) else values)
+        if axes[name].ndim != 1 or not axes[name].size or axes[name].dtype.kind not in "iufb":
+            raise ArgumentError(f"sweep: {name} must be a list of numbers, such as range(4), not {values!r}.")
+    numbers = [integer(seed, "A seed", 0) for seed in axes.pop("seeds").tolist()]
+    combinations = itertools.product(numbers, *(values.tolist() for values in axes.values()))
+    return [(seed, dict(zip(axes, values, strict=True))) for seed, *values in combinations]
+
+
+def _make(make: Make, seed: Any, hyperparams: dict[str, Any]) -> tuple[Trainer, Model]:
+    made = make(seed, **hyperparams)
+    if not isinstance(made, tuple) or len(made) != 2 or not isinstance(made[0], Trainer):
+        raise UsageError(f"sweep: make must return (trainer, model), not {made!r}.")
+    return made
+
+
+def _fit_alone(make: Make, data: Any, point: Point, arguments: dict[str, Any]) -> Run:
+    seed, hyperparams = point
+    callbacks = arguments.get("callbacks") or ()
+    if callable(callbacks):
+        callbacks = callbacks(seed, **hyperparams)
+    elif any(isinstance(callback, Callback) and callback._writes_files for callback in callbacks):
+        raise ArgumentError(
+            "sweep: the runs would overwrite each other's files. Make the callbacks for each run.\n"
+            '    write:  callbacks=lambda seed, **hyperparams: [CSVLogger(f"{seed}-{hyperparams}.csv")]'
+        )
+    if checkpoint := as_checkpoint(arguments.get("checkpoint")):
+        name = ",".join(f"{name}={value}" for name, value in {"seed": seed, **hyperparams}.items())
+        checkpoint = Checkpoint(
+            checkpoint.directory / name,
+            checkpoint.every_steps,
+            checkpoint.keep,
+            allow_changes=checkpoint.allow_changes,
+        )
+    trainer, model = _make(make, seed, hyperparams)
+    run = trainer.fit(
+        model, data, seed=seed, **arguments | {"callbacks": callbacks, "checkpoint": checkpoint}
+    )
+    return dataclasses.replace(run, hyperparams=hyperparams)
+
+
+class _Together:
+    """Trains groups of runs. Its state is the stacked leaves of theirs, since each has its own functions."""
+
+    def __init__(
+        self,
+        make: Make,
+        data: Any,
+        point: Point,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        validation_data: Any = None,
+        validation_steps: int | None = None,
+        class_weight: Any = None,
+        **settings: Any,
+    ) -> None:
+        trainer, _ = _make(make, *point)
+        self.make, self.settings = make, Settings(**settings)
+        self.batches, self.table = as_batches(data, batch_size, shuffle), trainer._class_weights(class_weight)
+        self.training = _Vectorised(self._train, trainer._metrics, 0)
+        testing = _Vectorised(self._test, trainer._metrics, None)
+        self.check = trainer._validation(self.batches, validation_data, batch_size, validation_steps, testing)
+
+    def fit(self, points: list[Point]) -> list[Run]:
+        seeds = [seed for seed, _ in points]
+        structures, leaves = [], []
+        for seed, hyperparams in points:
+            trainer, model = _make(self.make, seed, hyperparams)
+            state = trainer.init(model, seed)
+            structures.append(jax.tree.structure(state))
+            leaves.append(jax.tree.leaves(state))
+        if any(shapes_of(each) != shapes_of(leaves[0]) for each in leaves):
+            raise ArgumentError("sweep: the runs' models differ in shape. Make a sweep for each size.")
+        grid = jax.tree.map(lambda *values: narrow(values, "sweep: a seed or hyperparameter"), *points)
+        job = Job(
+            self.training,
+            fixed=lambda seed, epoch: grid,
+            validate=self.check and (lambda run: self.check.validate((grid, run.stepper.state), run)),  # type: ignore[union-attr]
+            cursor=functools.partial(_Cursors, seeds),
+        )
+        leaves = _stack(leaves)
+        training = Training(job, leaves, self.batches, self.settings)
+        del leaves
+        whole = training.run()
+        epoch = jax.device_put(np.int32(training.epoch))
+        runs = []
+        for lane, (structure, own) in enumerate(zip(structures, _unstack(whole.state), strict=True)):
+            history = {name: [values[lane] for values in epochs] for name, epochs in whole.history.items()}
+            position = training.position and {
+                **training.position,
+                "feed": training.position["feed"][seeds[lane]],
+            }
+            state = structure.unflatten(own).replace(epoch=epoch, _position=position)
+            runs.append(Run(state, history, *points[lane]))
+        return runs
+
+    def _rebuild(self, point: Point, leaves: list[Any]) -> tuple[Trainer, Any]:
+        try:
+            trainer, model = _make(self.make, *point)
+            return trainer, jax.tree.structure(trainer.init(model)).unflatten(leaves)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError) as error:
+            raise TraceError(
+                "sweep calls make with a traced seed and hyperparameters, so they cannot set a size or "
+                f"steer a Python `if`. Loop over such choices around the sweep.\n{error}"
+            ) from error
+
+    def _train(self, leaves: Any, totals: Any, batch: Any, point: Point) -> tuple[Any, Totals, Scores]:
+        trainer, state = self._rebuild(point, leaves)
+        table = None if self.table is None else jnp.asarray(self.table)
+        state, totals, scores = trainer._training.advance(state, totals, batch, table)
+        return jax.tree.leaves(state), totals, scores
+
+    def _test(self, nothing: Any, totals: Any, batch: Any, fixed: Any) -> tuple[Any, Totals, Scores]:
+        trainer, state = self._rebuild(*fixed)
+        return trainer._testing.advance(nothing, totals, batch, _test_inputs(state))
+
+
+class _Vectorised(Program):
+    """A program whose state and totals have a leading axis of runs. Each figure is a list."""
+
+    def __init__(self, advance: Any, metrics: Mapping[str, Any], batch_axis: int | None) -> None:
+        self.advance = jax.vmap(advance, (0, 0, batch_axis, 0))  # type: ignore[method-assign]
+        super().__init__(advance, metrics)
+
+    def result(self, totals: Totals) -> dict[str, Any]:
+        totals = jax.device_get(totals)
+        lanes = [jax.tree.map(lambda leaf, n=n: leaf[n], totals) for n in range(len(totals.steps))]
+        figures = [Program.result(self, lane) for lane in lanes]
+        return {name: [lane[name] for lane in figures] for name in figures[0]}
+
+
+@jax.jit
+def _stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+@jax.jit
+def _unstack(leaves: list[Any]) -> list[Any]:
+    return [[leaf[lane] for leaf in leaves] for lane in range(len(leaves[0]))]
+
+
+class _OutOfStep(Exception):
+    """The seeds' batches differ in number or shape, as after a random filter."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _StackedBatches:
+    """The batches of several seeds, which share the dataset's arrays. `lanes` has each run's seed's index."""
+
+    first: Any
+    owns: list[Any]
+    lanes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def at(self, index: Any) -> Any:
+        batches = jax.vmap(lambda own: self.first.replace(own=own).at(index))(self.owns)
+        if self.lanes == tuple(range(len(self.lanes))):
+            return batches
+        return jax.tree.map(lambda leaf: leaf[np.array(self.lanes)], batches)
+
+
+class _Feeds:
+    """A feed for each seed, read in step."""
+
+    def __init__(self, feeds: dict[int, Feed], seeds: list[int]) -> None:
+        self.feeds, self.lanes = feeds, tuple(map(list(feeds).index, seeds))
+
+    def next(self, limit: int) -> Segment | None:
+        segments = [feed.next(limit) for feed in self.feeds.values()]
+        if not any(segments):
+            return None
+        first, *others = (s and (s.start, s.stop, jax.tree.flatten(shapes_of(s.batches))) for s in segments)
+        if any(other != first for other in others):
+            raise _OutOfStep
+        batches, start, stop = segments[0]  # type: ignore[misc]
+        owns = _stack([segment.batches.own for segment in segments if segment])
+        return Segment(_StackedBatches(batches, owns, self.lanes), start, stop)
+
+    def get_state(self) -> Any:
+        return {seed: feed.get_state() for seed, feed in self.feeds.items()}
+
+    def close(self) -> None:
+        for feed in self.feeds.values():
+            feed.close()
+
+
+class _Cursors(Cursor):
+    def __init__(self, seeds: list[int], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.seeds = seeds
+
+    def _open(self, number: int) -> _Feeds:
+        feeds = {
+            s: Feed(self.data, seed=s, epoch=number, steps=self.steps) for s in dict.fromkeys(self.seeds)
+        }
+        return _Feeds(feeds, self.seeds)
