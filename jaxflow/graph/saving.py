@@ -80,7 +80,7 @@ def load(path: PathLike, *, weights_only: bool = False) -> Any:
     except UnrunnableError as error:
         raise FormatError(
             f"JAX {jax.__version__} cannot run the program in {path}, which JAX {stored.info.get('jax')} "
-            f"wrote ({error}). Use that version, or save the model again from its code. The weights still open:\n"
+            f"wrote ({error}).\nUse that version, or save the model again. The weights still open:\n"
             f"    jf.load({str(path)!r}, weights_only=True)"
         ) from error
     except Error:
@@ -266,7 +266,9 @@ def _rebuild(stored: Stored, weights: Any, place: str) -> Any:
             )
         arguments, results = decode(program["arguments"], shape), decode(program["results"], shape)
         sole_output = program.get("sole_output", "output")
-        needs = program.get("needs") or dict.fromkeys(output_positions(results, sole_output), list(arguments))
+        needs = program.get("needs") or dict.fromkeys(
+            output_positions(results, sole_output), tuple(arguments)
+        )
         programs[name] = LoadedProgram(exported, arguments, results, needs, sole_output)
     inference = programs["inference"]
     inference.class_names, inference.metadata = info["class_names"], info["metadata"]

@@ -179,7 +179,7 @@ def test_what_cannot_be_saved(tmp_path):
         ((linear(), path), {}, "needs an example"),
         ((PARAMS, path, X), {}, "jf.Model or a jf.Function"),
         ((jf.Model(chatty, 1.0), path, X), {}, "Remove callbacks"),
-        ((jf.Model(lambda w, x: x.reshape(12, 3), 1.0), path, X), {}, "open size"),
+        ((jf.Model(lambda w, x: sum(x[i] for i in range(x.shape[0])), 1.0), path, X), {}, "open size"),
         ((linear(), path, X), {"metadata": {"a": X}}, "JSON"),
         ((linear(), path, X), {"class_names": "ab"}, "list of names"),
         ((linear(), tmp_path / "absent" / "model.jf", X), {}, "Cannot write"),

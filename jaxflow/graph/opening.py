@@ -1,0 +1,60 @@
+"""Opening a file that may be a saved model or a frozen graph."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxflow.core.errors import FormatError
+from jaxflow.core.files import PathLike
+from jaxflow.graph.feeds import listing
+from jaxflow.graph.graphdef import load_graphdef
+from jaxflow.graph.saving import is_saved, load
+
+GRAPH_SUFFIXES = (".pb", ".pbtxt", ".graphdef")
+
+
+def is_model_file(path: PathLike) -> bool:
+    """Whether `path` looks like a file of `save`, or is named like a frozen graph."""
+    return is_saved(path) or Path(path).suffix.lower() in (*GRAPH_SUFFIXES, ".jf")
+
+
+def is_graph(path: PathLike) -> bool:
+    """Whether `path` is to be read as a frozen graph."""
+    return not is_saved(path) and Path(path).suffix.lower() in GRAPH_SUFFIXES
+
+
+def describe(path: PathLike) -> str:
+    """What a saved model or a frozen graph takes, gives and holds."""
+    if is_graph(path):
+        return printable(f"{path}: a frozen TensorFlow graph\n{load_graphdef(path).summary()}")
+    weights = jax.tree.leaves_with_path(load(path, weights_only=True))
+    lines = [f"{path}: a saved model"]
+    try:
+        model = load(path)
+    except FormatError as error:
+        lines += [str(error), "weights:"]
+    else:
+        lines.append(model.summary())
+        lines += _attachments(model)
+        lines.append("arrays:")
+    for keys, array in weights:
+        lines.append(
+            f"  {jax.tree_util.keystr(keys, simple=True, separator='/')}  {array.dtype}{list(array.shape)}"
+        )
+    return printable("\n".join(lines))
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that a name in a file cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _attachments(model: Any) -> list[str]:
+    layers = [type(layer).__name__ for layer in jax.tree.leaves(model.preprocessing, is_leaf=_is_layer)]
+    parts = {"classes": model.class_names, "preprocessing": layers, "metadata": list(model.metadata)}
+    return [f"{name}: {listing(values)}" for name, values in parts.items() if values]
+
+
+def _is_layer(node: Any) -> bool:
+    return hasattr(node, "adapt")
