@@ -1,0 +1,35 @@
+"""Readers and writers of files."""
+
+from jaxflow.io.csv import read_csv
+from jaxflow.io.ctf import read_ctf
+from jaxflow.io.ctf_writer import write_ctf
+from jaxflow.io.folders import class_names
+from jaxflow.io.idx import read_idx, read_mnist, write_idx
+from jaxflow.io.image_map import read_image_map
+from jaxflow.io.images import decode_image, read_image_folder
+from jaxflow.io.npy import read_npy
+from jaxflow.io.opening import DataWarning
+from jaxflow.io.parquet import read_parquet
+from jaxflow.io.streams import Stream
+from jaxflow.io.text import read_text_folder, read_text_lines
+from jaxflow.io.tfrecord import read_tfrecord
+
+__all__ = [
+    "DataWarning",
+    "Stream",
+    "class_names",
+    "decode_image",
+    "read_csv",
+    "read_ctf",
+    "read_idx",
+    "read_image_folder",
+    "read_image_map",
+    "read_mnist",
+    "read_npy",
+    "read_parquet",
+    "read_text_folder",
+    "read_text_lines",
+    "read_tfrecord",
+    "write_ctf",
+    "write_idx",
+]

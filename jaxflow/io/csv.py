@@ -1,0 +1,169 @@
+"""Tables in CSV and other delimited text."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxflow.core.columns import ArrayColumn, Column
+from jaxflow.core.errors import ArgumentError, FormatError
+from jaxflow.core.extras import import_extra
+from jaxflow.data.dataset import Dataset
+from jaxflow.io.csv_layout import TextTable
+from jaxflow.io.csv_values import TextColumn, decimal_mark
+from jaxflow.io.opening import Paths, expand_paths
+from jaxflow.io.table import find_column, to_column
+
+_TOTALS = {"total", "totals", "grand total", "sum"}
+
+
+def read_csv(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    dtypes: Any = None,
+    na_values: Any = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    names: Sequence[str] | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
+    skip_lines: Collection[int] = (),
+    quotes: bool | None = None,
+    encoding: str = "utf-8-sig",
+) -> Dataset:
+    """The rows of a table, plain or gzipped, as dicts. The table is read into memory.
+
+    The separator, header and decimal mark are found from the file; titles and empty rows are
+    passed over. A column is int64, float64, bool, `datetime64` or `str`. A gap is NaN among
+    numbers, which makes integers float64. Codes with leading zeros stay text.
+
+    Args:
+        path: A path, a glob pattern or a list of either.
+        columns: The columns to read, in any letter case. Others are not parsed.
+        dtypes: A dtype for all columns, or a dict with one for some.
+        na_values: Further marks of a gap, for all columns or as a dict for some. Among numbers and
+            dates, `NA`, `n/a`, `null`, `?` and the like are always gaps. A gap in text is `""`.
+        delimiter: The character between cells.
+        header: Whether the first row names the columns. Without one they are `column_0`, ...
+        names: Names for the columns, in place of the file's.
+        decimal: `"."` or `","`. The other may set off thousands.
+        date_format: The `strptime` format of dates such as `01/02/2024`, which have two readings.
+        skip_lines: Numbers of lines to leave out, counted from 1.
+        quotes: Whether double quotes enclose cells.
+    """
+    return Dataset.from_tensor_slices(csv_columns(**locals()))
+
+
+def csv_columns(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    dtypes: Any = None,
+    na_values: Any = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    names: Sequence[str] | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
+    skip_lines: Collection[int] = (),
+    quotes: bool | None = None,
+    encoding: str = "utf-8-sig",
+) -> dict[str, Column]:
+    """The columns of `read_csv`, in the file's order."""
+    if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
+        raise ArgumentError(f"delimiter must be one ASCII character, not {delimiter!r}.")
+    if decimal not in (None, ".", ","):
+        raise ArgumentError(f'decimal must be "." or ",", not {decimal!r}.')
+    if header is not None and not isinstance(header, bool):
+        raise ArgumentError(
+            f"header must be True, False or None, not {header!r}. To pass lines, use skip_lines."
+        )
+    if not isinstance(skip_lines, Collection):
+        raise ArgumentError(f"skip_lines lists line numbers, as in [1, 2], not {skip_lines!r}.")
+    if columns is not None and not (columns := _listed(columns)):
+        raise ArgumentError("columns is empty. Name at least one, or pass None for all.")
+    marks = na_values.values() if isinstance(na_values, Mapping) else [na_values]
+    gaps = [str(mark) for some in marks for mark in _listed(some)]
+    layout: dict[str, Any] = {
+        "delimiter": delimiter,
+        "header": header,
+        "skip_lines": skip_lines,
+        "quotes": quotes,
+    }
+    tables = [TextTable(file, **layout, encoding=encoding, gaps=gaps) for file in expand_paths(path)]
+    for table in tables:
+        if names is not None:
+            if not len(set(names)) == len(names) == len(table.names):
+                raise ArgumentError(
+                    f"{table.path} needs {len(table.names)} different names, not {list(names)}."
+                )
+            table.names = list(names)
+        if columns is None and len(table.names) != len(tables[0].names):
+            raise FormatError(
+                f"{table.path} has the columns {table.names}, but {tables[0].path} has {tables[0].names}."
+            )
+        _refuse_totals(table)
+
+    def place(row: int) -> str:
+        for table in tables:
+            if row < len(table.cells[0]):
+                return f"{table.path}, line {table.line_of(row)}"
+            row -= len(table.cells[0])
+        return str(tables[0].path)
+
+    first, pa = tables[0], import_extra("pyarrow", "tables")
+    dtype_of, marks_of = _by_column(dtypes, first), _by_column(na_values, first)
+    mark = decimal or decimal_mark(cell for row in first.sample for cell in row.cells)
+    positions = [{name: number for number, name in enumerate(table.names)} for table in tables]
+    result = {}
+    for name in columns or first.names:
+        stored = [
+            find_column(name, known, table.path) for table, known in zip(tables, positions, strict=True)
+        ]
+        parts = [table.cells[known[own]] for table, known, own in zip(tables, positions, stored, strict=True)]
+        cells = pa.concat_arrays([part.combine_chunks() for part in parts])
+        text = TextColumn(
+            name, cells, place, _listed(marks_of.get(stored[0])), mark, bool(decimal), date_format
+        )
+        dtype = _checked_dtype(dtype_of.get(stored[0]), name)
+        result[name] = column = to_column(text.typed(dtype), f"{first.path}: column {name!r}")
+        if dtype is not None and dtype.kind == "M" and isinstance(column, ArrayColumn):
+            result[name] = ArrayColumn(column.array.astype(dtype))
+    return result
+
+
+def _listed(values: Any) -> list[Any]:
+    if values is None:
+        return []
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def _by_column(option: Any, table: TextTable) -> dict[str, Any]:
+    if isinstance(option, Mapping):
+        return {find_column(name, table.names, table.path): value for name, value in option.items()}
+    return dict.fromkeys(table.names, option)
+
+
+def _checked_dtype(dtype: Any, name: str) -> np.dtype | None:
+    try:
+        if dtype is None or np.dtype(dtype).kind in "biufUSM":
+            return None if dtype is None else np.dtype(dtype)
+    except TypeError:
+        pass
+    raise ArgumentError(
+        f"The dtype of {name!r} must be a number type, bool, str, bytes or datetime64, not {dtype!r}."
+    )
+
+
+def _refuse_totals(table: TextTable) -> None:
+    """A spreadsheet's last row may sum the others, and would pass for an example."""
+    rows, pc = len(table.cells[0]), import_extra("pyarrow.compute", "tables")
+    for cells in table.cells if rows > 2 else ():
+        label = cells[-1].as_py()
+        if label.lower().rstrip(":") in _TOTALS and pc.index(cells, label).as_py() == rows - 1:
+            line = table.line_of(rows - 1)
+            raise FormatError(
+                f"{table.path}, line {line}: the last row is marked {label!r}, so it looks like a row of "
+                f"totals. Leave it out with skip_lines=[{line}], or keep it by renaming that cell."
+            )

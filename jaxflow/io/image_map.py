@@ -1,0 +1,126 @@
+"""CNTK's image map files: a line for each image, with its label."""
+
+import base64
+import binascii
+import functools
+import os
+import re
+import threading
+import zipfile
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxflow.core.arguments import integer
+from jaxflow.core.columns import ArrayColumn
+from jaxflow.core.errors import FormatError, MissingFileError
+from jaxflow.core.files import PathLike, file_errors, file_stamp
+from jaxflow.data.dataset import Dataset
+from jaxflow.io.folders import FileColumn
+from jaxflow.io.images import ImageDecoder
+from jaxflow.io.opening import as_path, open_text
+
+_LABEL = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}={0,2}")
+_IN_ARCHIVE = re.compile(r"(.*?\.zip)@/(.*)", re.IGNORECASE)
+# A location is a path, or has two parts around a NUL, which no path holds.
+_MEMBER, _INLINE = "\0member:", "\0base64:"
+_MAX_MEMBER_BYTES = 1 << 30
+_archive_lock = threading.Lock()
+
+
+def read_image_map(
+    path: PathLike,
+    *,
+    num_classes: int | None = None,
+    image_size: int | Sequence[int] | None = None,
+    channels: int = 3,
+    interpolation: str = "bilinear",
+    crop_to_aspect_ratio: bool = False,
+    encoding: str = "utf-8-sig",
+) -> Dataset:
+    """`(image, label)` for each line of a CNTK image map, decoded as by `decode_image`.
+
+    A line is `[key TAB] path TAB label`, or `[key TAB] label TAB base64`. A path may start with
+    `...` for the map's folder and may point into an archive, as `images.zip@/cat.jpg`. A relative
+    path is looked for in the working directory, as CNTK does, and then beside the map.
+    With `num_classes`, a label beyond it is an error.
+    """
+    decoder = ImageDecoder.of(channels, image_size, interpolation, crop_to_aspect_ratio)
+    locations, labels = map_entries(path, num_classes, encoding)
+    rows = Dataset.from_tensor_slices((locations, ArrayColumn(np.array(labels, np.int32))))
+    return rows.host_map(functools.partial(_decode, decoder), element_spec=decoder.element_spec)
+
+
+def map_entries(
+    path: PathLike, num_classes: int | None = None, encoding: str = "utf-8-sig"
+) -> tuple[FileColumn, list[int]]:
+    """Where each image of a map is, and its label."""
+    limit = 2**31 if num_classes is None else integer(num_classes, "num_classes", 1)
+    folder = str(as_path(path).absolute().parent)
+    locations, labels, files = [], [], dict[str, None]()
+    with open_text(path, encoding) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            place, cells = f"{path}, line {number}", [cell.strip() for cell in line.strip().split("\t")]
+            source, label = cells[1:3] if len(cells) > 2 else [*cells, ""][:2]
+            if _LABEL.fullmatch(source) and _BASE64.fullmatch(label):
+                location, label = f"{place}{_INLINE}{label}", source
+            elif _LABEL.fullmatch(label) and "\0" not in source:
+                source = re.sub(r"\\+", "/", source)
+                archived = _IN_ARCHIVE.fullmatch(source)
+                location = _find(archived[1] if archived else source, folder)
+                files[location] = None
+                location += f"{_MEMBER}{archived[2]}" if archived else ""
+            else:
+                raise FormatError(
+                    f"{place}: expected a path, a tab and a label of 0 or more, not {line.strip()[:80]!r}. "
+                    "An image map has no header, and only tabs separate its columns."
+                )
+            labels.append(int(float(label)))
+            locations.append(location)
+            if labels[-1] >= limit:
+                raise FormatError(f"{place}: label {label} is out of range for {num_classes} classes.")
+    if not locations:
+        raise FormatError(f"{path} lists no images.")
+    return FileColumn(locations, files), labels
+
+
+def _find(name: str, folder: str) -> str:
+    if name.startswith(".../"):
+        return os.path.join(folder, name[4:].lstrip("/"))
+    # A missing file is reported when it is read, where ignore_errors() can skip it.
+    return os.path.abspath(name) if os.path.exists(name) else os.path.join(folder, name)
+
+
+def _decode(decoder: ImageDecoder, location: str, label: np.int32) -> tuple[np.ndarray, np.int32]:
+    if _INLINE in location:
+        place, text = location.split(_INLINE)
+        try:
+            return decoder.decode(base64.b64decode(text + "=="), f"{place},"), label
+        except binascii.Error as error:
+            raise FormatError(f"{place}: the image is not base64 ({error}).") from None
+    if _MEMBER in location:
+        archive, member = location.split(_MEMBER)
+        return decoder.decode(_read_member(archive, member), f"{archive}@/{member}"), label
+    return decoder(location, label)
+
+
+@functools.lru_cache(16)
+def _open_archive(path: str, stamp: str) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+def _read_member(path: str, member: str) -> bytes:
+    try:
+        with file_errors(path), _archive_lock:
+            archive = _open_archive(path, file_stamp(path))
+            if archive.getinfo(member).file_size > _MAX_MEMBER_BYTES:
+                raise FormatError(f"{path}@/{member} unpacks to over 1 GiB, which is too large for an image.")
+            return archive.read(member)
+    except KeyError:
+        raise MissingFileError(f"{path} has no member {member!r}.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise FormatError(f"{path} is a damaged or encrypted zip archive ({error}).") from error
