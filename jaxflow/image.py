@@ -75,13 +75,10 @@ def random_crop(key: Any, image: Any, size: Size, *, padding: Size = 0, fill_val
         image = jax.lax.pad(image, jnp.asarray(fill_value, image.dtype), margins)
     height, width = _crop_size(size, image.shape, "random_crop")
     top, left = _draw(key, "crop", image.shape[0] - height + 1, image.shape[1] - width + 1)
-    # As rows of width × channels, each row of the crop is one copy.
-    channels = image.size // (image.shape[0] * image.shape[1])
-    flat = image.reshape(image.shape[0], -1)
-    piece = jax.lax.dynamic_slice(
-        flat, (top, left * channels), (height, width * channels), allow_negative_indices=False
+    start = (top, left, np.int32(0))[: image.ndim]
+    return jax.lax.dynamic_slice(
+        image, start, (height, width, *image.shape[2:]), allow_negative_indices=False
     )
-    return piece.reshape(height, width, *image.shape[2:])
 
 
 def random_flip(key: Any, image: Any, *, mode: str = "horizontal") -> jax.Array:
@@ -91,7 +88,10 @@ def random_flip(key: Any, image: Any, *, mode: str = "horizontal") -> jax.Array:
         raise ArgumentError(f"mode must be one of {tuple(_FLIPS)}, not {mode!r}.")
     coins = _draw(key, "flip", 2, 2)
     for axis in _FLIPS[mode]:
-        image = jnp.where(coins[axis] == 1, jnp.flip(image, axis), image)
+        # A gather: choosing between the image and its reverse fuses into slow code with what surrounds it.
+        order = jnp.arange(image.shape[axis])
+        order = jnp.where(coins[axis] == 1, len(order) - 1 - order, order)
+        image = image.at[(slice(None),) * axis + (order,)].get(mode="promise_in_bounds")
     return image
 
 
@@ -99,12 +99,11 @@ def cutout(key: Any, image: Any, size: Size, *, fill_value: Any = 0) -> jax.Arra
     """The image with a patch of `size` filled in. Its centre is any pixel, so it may overhang the edge."""
     image, (height, width) = _image(image, "cutout"), _pair(size, "size", 0)
     row, column = _draw(key, "cutout", *image.shape[:2])
-    flat = image.reshape(image.shape[0], -1)
-    channels = flat.shape[1] // image.shape[1]
-    down = jnp.arange(flat.shape[0]) - (row - height // 2)
-    across = jnp.arange(flat.shape[1]) - (column - width // 2) * channels
-    inside = ((down >= 0) & (down < height))[:, None] & ((across >= 0) & (across < width * channels))[None]
-    return jnp.where(inside, jnp.asarray(fill_value, image.dtype), flat).reshape(image.shape)
+    down = jnp.arange(image.shape[0]) - (row - height // 2)
+    across = jnp.arange(image.shape[1]) - (column - width // 2)
+    inside = ((down >= 0) & (down < height))[:, None] & ((across >= 0) & (across < width))[None]
+    inside = inside if image.ndim == 2 else inside[..., None]
+    return jnp.where(inside, jnp.asarray(fill_value, image.dtype), image)
 
 
 def mixup(

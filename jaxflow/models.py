@@ -100,8 +100,18 @@ class _Convolutional:
 
 
 def _convolve_and_pool(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    rows, height, width, _ = x.shape
+    rows, height, width, channels = x.shape
+    # An odd side is padded by one more, so that pooling drops nothing.
     padding = [(1, 1 + height % 2), (1, 1 + width % 2)]
-    x = jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
-    x = x.reshape(rows, (height + 1) // 2, 2, (width + 1) // 2, 2, len(bias)).max((2, 4))
+    height, width = height + height % 2, width + width % 2
+    if channels == 1:
+        # XLA's CPU convolution is slow on one channel, above all its gradient. A matrix product is not.
+        x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+        patches = jnp.concatenate([x[:, i : i + height, j : j + width] for i, j in np.ndindex(3, 3)], -1)
+        x = patches.reshape(-1, 9) @ kernel.reshape(9, -1)
+    else:
+        layout = ("NHWC", "HWIO", "NHWC")
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
+    # Pooling by a reshape has a cheaper gradient than reduce_window, and leaves a quarter as much for ReLU.
+    x = x.reshape(rows, height // 2, 2, width // 2, 2, len(bias)).max((2, 4))
     return jax.nn.relu(x + bias[None, None, None])

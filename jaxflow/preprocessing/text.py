@@ -1,17 +1,21 @@
 """Text as token indices or as a bag of words."""
 
+import math
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError
-from jaxflow.preprocessing.reading import Piece, blocks
+from jaxflow.preprocessing.reading import Piece
 from jaxflow.preprocessing.vocabulary import Vocabulary, strings
+
+_GAP = np.array(None)
 
 # Keras changes ASCII alone: "É" keeps its case, curly quotes stay, and a no-break space does not split.
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -25,7 +29,6 @@ _STANDARDIZE: dict[Any, dict[int, Any]] = {
 _SPLIT: dict[Any, Callable[[str], list[str]]] = {
     "whitespace": re.compile(r"\S+", re.ASCII).findall,
     "character": list,
-    None: lambda text: [text],
 }
 
 
@@ -38,8 +41,8 @@ class TextVectorization(Vocabulary):
     modes 0 is unknown, and words start at 1. `max_tokens` counts the special indices too.
 
     `standardize` is "lower_and_strip_punctuation", "lower", "strip_punctuation", `None` or a function
-    of one string; `split` is "whitespace", "character", `None` or a function that returns a list.
-    `ngrams=2` means widths 1 and 2, and a tuple lists the widths.
+    of one string. `split` is "whitespace", "character", a function that returns a list, or `None` if
+    the last axis holds tokens already. `ngrams=2` means widths 1 and 2, and a tuple lists the widths.
 
     >>> words = jf.preprocessing.TextVectorization().adapt(["The cat sat.", "the dog, the DOG!"])
     >>> words(["the dog saw", "cat"]).tolist()
@@ -53,7 +56,7 @@ class TextVectorization(Vocabulary):
 
     def __post_init__(self) -> None:
         self._choice("output_mode", "int", "multi_hot", "count", "tf_idf")
-        for name, choices in (("standardize", _STANDARDIZE), ("split", _SPLIT)):
+        for name, choices in (("standardize", _STANDARDIZE), ("split", [*_SPLIT, None])):
             if not callable(getattr(self, name)):
                 self._choice(name, *choices)
         if self.ngrams is not None:
@@ -70,27 +73,35 @@ class TextVectorization(Vocabulary):
         """A row for a string, or rows for an array of them: int32 in "int" mode, else float32."""
         table, unknown = self._table, self._first_unknown
         texts = strings(x, "TextVectorization")
-        shape = texts.shape[:-1] if texts.shape[1:] == (1,) else texts.shape
-        rows = [self._tokenize(text)[: self.output_sequence_length] for text in texts.flat]
+        shape = self._document_shape(texts)
+        rows = [tokens[: self.output_sequence_length] for tokens in self._tokenize(texts)]
         width = self.output_sequence_length or max(map(len, rows), default=0)
         indices = np.full((len(rows), width), table[""], np.int32)
         for number, row in enumerate(rows):
             indices[number, : len(row)] = [table.get(token, unknown) for token in row]
-        if self.split is None and self.output_mode == "int" and not self.output_sequence_length:
-            return indices.reshape(texts.shape)
-        return self._encode(indices.reshape(*shape, width))
+        is_token = self.split is None and texts.ndim == 0 and width == 1
+        return self._encode(indices.reshape(() if is_token else (*shape, width)))
 
     def _reserved(self) -> tuple[Any, Any, int]:
         return "", "[UNK]", 1
 
     def _documents(self, data: Iterator[Piece]) -> Iterable[list[Any]]:
-        texts = (text for block, _ in blocks(data) for text in self._as_tokens(block))
-        return (self._tokenize(text) for text in texts if text is not None)
+        for piece in data:
+            texts = strings(piece.array, "TextVectorization")
+            yield from self._tokenize(texts if self.split is None else texts[np.not_equal(texts, _GAP)])
 
-    def _tokenize(self, text: str | None) -> list[str]:
-        standardize, split, text = self.standardize, self.split, text or ""
-        text = standardize(text) if callable(standardize) else text.translate(_STANDARDIZE[standardize])
-        words = list(split(text)) if callable(split) else _SPLIT[split](text)
-        if not isinstance(self.ngrams, tuple):
-            return words
-        return [" ".join(words[i : i + n]) for n in self.ngrams for i in range(len(words) - n + 1)]
+    def _document_shape(self, texts: np.ndarray) -> tuple[int, ...]:
+        return texts.shape[:-1] if self.split is None or texts.shape[1:] == (1,) else texts.shape
+
+    def _tokenize(self, texts: np.ndarray) -> Iterator[list[str]]:
+        """The tokens of each document."""
+        standardize, split = self.standardize, self.split
+        clean = standardize if callable(standardize) else methodcaller("translate", _STANDARDIZE[standardize])
+        count = math.prod(self._document_shape(texts))
+        for document in texts.reshape(count, texts.size // max(count, 1)):
+            words = [clean(text or "") for text in document]
+            if split is not None:
+                words = list((split if callable(split) else _SPLIT[split])(words[0]))
+            if isinstance(self.ngrams, tuple):
+                words = [" ".join(words[i : i + n]) for n in self.ngrams for i in range(len(words) - n + 1)]
+            yield words

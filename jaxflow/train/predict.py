@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.padding import Masked
 from jaxflow.core.spec import field_name
+from jaxflow.train.callbacks.callback import Hooks
 
 
 @jax.jit
@@ -23,38 +25,51 @@ def predict(
     model: Any, data: Any, batch_size: int | None, steps: int | None, seed: Any, callbacks: Sequence[Any]
 ) -> Any:
     """See `Model.predict`."""
-    if is_traced((model, data)):
+    is_dataset = hasattr(data, "element_spec")
+    if is_traced(model if is_dataset else (model, data)):
         raise UsageError("predict returns NumPy arrays, so it cannot run under jit or vmap. Call model(x).")
     batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1)
     steps = None if steps is None else integer(steps, "steps", 1)
-    if hasattr(data, "element_spec"):
+    if is_dataset:
         batches = _dataset_batches(data, batch_size, steps, seed)
     else:
         batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
 
-    def notify(hook: str, *arguments: Any) -> None:
-        for callback in callbacks:
-            getattr(callback, hook)(*arguments)
-
     model = jax.device_put(model)
     parts: list[Any] = []
-    notify("on_predict_begin", {})
-    for number, (x, mask) in enumerate(batches):
-        notify("on_predict_batch_begin", number, {})
-        outputs = _infer(model, x)
-        _check_rows(outputs, x)
-        if mask is not None:
-            outputs = _real_rows(outputs, np.asarray(mask))
-        if parts:
-            # One batch behind, so that the device stays busy and holds two outputs at most.
-            parts[-1] = jax.device_get(parts[-1])
-        parts.append(outputs)
-        notify("on_predict_batch_end", number, {"outputs": outputs})
-    if not parts:
-        raise DataError("predict: the dataset is empty.")
-    joined = jax.tree.map_with_path(_join, *parts)
-    notify("on_predict_end", {})
+    with Hooks(callbacks, _Host(model)) as hooks:
+        hooks.call("on_predict_begin", {})
+        for number, (x, mask) in enumerate(batches):
+            hooks.call("on_predict_batch_begin", number, {})
+            outputs = _infer(model, x)
+            _check_rows(outputs, x)
+            if mask is not None:
+                outputs = _real_rows(outputs, np.asarray(mask))
+            if parts:
+                # One batch behind, so that the device stays busy and holds two outputs at most.
+                parts[-1] = jax.device_get(parts[-1])
+            parts.append(outputs)
+            hooks.call("on_predict_batch_end", number, {"outputs": outputs})
+        if not parts:
+            raise DataError("predict: the dataset is empty.")
+        joined = jax.tree.map_with_path(_join, *parts)
+        hooks.call("on_predict_end", {})
     return joined
+
+
+@dataclass
+class _Host:
+    """What callbacks see during `predict`."""
+
+    model: Any
+    step: int = 0
+    is_leader: bool = True
+
+    def copy_state(self) -> Any:
+        return self.model
+
+    def replace_state(self, state: Any) -> None:
+        raise UsageError("A callback's on_predict hooks cannot change the model, and must return None.")
 
 
 def _dataset_batches(data: Any, batch_size: int | None, steps: int | None, seed: Any) -> Iterator[Any]:
