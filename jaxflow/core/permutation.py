@@ -13,7 +13,8 @@ from jaxflow.core.keys import Key, mix, word
 # A Feistel network's halves are too narrow to mix evenly at or below this size.
 _SMALL = 256
 _SWAP_ROUNDS = 48
-_FEISTEL_DOUBLE_ROUNDS = 4
+# Narrower halves need more rounds before pairs of indices land independently.
+_WIDE = 2**14
 
 
 def permute(engine: Engine, key: Key, indices: Any, size: int) -> Any:
@@ -51,7 +52,7 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
 
     def walk(state: Any) -> Any:
         x, pending = state
-        row, column = engine.times(_FEISTEL_DOUBLE_ROUNDS, double_round, (x >> word(bits), x & mask))
+        row, column = engine.times(4 if size > _WIDE else 7, double_round, (x >> word(bits), x & mask))
         x = xp.where(pending, (row << word(bits)) | column, x)
         return x, x >= word(size)
 

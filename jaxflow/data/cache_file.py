@@ -47,7 +47,7 @@ def open_columns(path: PathLike, live_spec: Callable[[], Any]) -> Any:
     if header is None:
         raise FormatError(f"{path} changed while it was being opened. Run again.")
     data = np.memmap(path, np.uint8, "r")[header["start"] :]
-    columns = []
+    columns: list[Column] = []
     for field in header["fields"]:
         arrays = {
             name: data[start : start + size].view(dtype)
@@ -172,7 +172,7 @@ def _structure_to(node: Any) -> Any:
         kind, names, children = (
             type(node).__name__,
             [],
-            node if type(node) is tuple else list(vars(node).values()),
+            list(node if type(node) is tuple else vars(node).values()),
         )
     else:
         return None
@@ -197,7 +197,8 @@ class _VariedColumn(Column):
         self, spec: Spec, size: int, stamp: str, values: Any, shapes: Any = None, ends: Any = None
     ) -> None:
         self._spec, self._size, self._stamp = spec, size, stamp
-        self._values, self._ends = np.asarray(values), ends if ends is None else np.asarray(ends)
+        self._values = np.asarray(values)
+        self._ends: Any = ends if ends is None else np.asarray(ends)
         rank = len(spec.shape)
         self._shapes = (
             np.broadcast_to(np.array(spec.shape, int), (size, rank))

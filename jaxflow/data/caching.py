@@ -80,7 +80,7 @@ def to_arrays(stage: Stage, settings: Settings, key: Key) -> Any:
         return dense(column, "to_arrays()")
 
     arrays = structure.unflatten(
-        [stacked(*column, flag) for column, flag in zip(columns, ragged, strict=True)]
+        [stacked(path, column, flag) for (path, column), flag in zip(columns, ragged, strict=True)]
     )
     on_device = all(
         isinstance(leaf, np.ndarray) and is_numeric(leaf.dtype) for leaf in jax.tree.leaves(arrays)

@@ -58,22 +58,14 @@ def _passes(stage: Stage, batched: bool) -> bool:
         return False
     layout = stage.parent.layout(stage.parent.forms.known[0])
     specs = jax.tree.leaves(layout)
-    if not all(is_numeric(spec.dtype) and None not in spec.shape for spec in specs) or (
-        batched and stage.guessed and _resizes(stage)
-    ):
+    if not all(is_numeric(spec.dtype) and None not in spec.shape for spec in specs):
+        return False
+    # The map may be what gives elements of several shapes one shape, so that they can be batched.
+    if batched and (stage.guessed or not stage.parent.forms.single):
         return False
     # A column that the function drops need not be sent, and may not fit the device.
     program = stage.function.program(layout)[0]
     return all(program.used[leaf] or leaf in program.sources for leaf in range(len(specs)))
-
-
-def _resizes(stage: Map) -> bool:
-    """Whether the map may be what gives elements of several shapes one shape, so that they can be batched."""
-    form = stage.forms.known[0]
-    before, after = (
-        [spec.shape for spec in jax.tree.leaves(each.layout(form))] for each in (stage.parent, stage)
-    )
-    return before != after
 
 
 def finish(pending: tuple[_Pending, ...], raw: Any) -> Any:

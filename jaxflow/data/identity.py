@@ -224,10 +224,8 @@ def _identity(jaxpr: Any, constants: Any) -> dict[str, Any]:
 
 def _probe(jaxpr: Any, constants: Any) -> list[float]:
     run = jax.jit(lambda constants, inputs: jax.core.eval_jaxpr(jaxpr, constants, *inputs))
-    constants, totals = (
-        jax.device_put([np.asarray(c) if not isinstance(c, jax.Array) else c for c in constants]),
-        [],
-    )
+    constants = jax.device_put([c if isinstance(c, jax.Array) else np.asarray(c) for c in constants])
+    totals: list[float] = []
     for trial in range(_PROBES):
         inputs = [_made_up(variable.aval, trial) for variable in jaxpr.invars]
         outputs = [_summary(host_array(each)) for each in run(constants, inputs)]

@@ -84,8 +84,8 @@ class Readable:
 
     def __iter__(self) -> DatasetIterator:
         iterator, stage = self.iterate(), self._stage
-        peek = isinstance(stage, Slice) and (stage.bound or 0) <= _PEEK and stage.positions[:1] == range(1)
-        if stage.random and not (peek and stage.bound is not None and stage.positions.step == 1):
+        peek = isinstance(stage, Slice) and stage.positions.stop <= _PEEK and stage.positions.step == 1
+        if stage.random and not peek:
             iterator.after_first = functools.partial(_count_bare_read, [token for token, _ in stage.draws()])
         return iterator
 

@@ -78,9 +78,7 @@ def _can_resolve(stage: Stage) -> bool:
         traced = isinstance(stage, FlatMap) or (stage.function is not None and stage.function.eager)
         if not traced or any(inner.may_not_end for inner in stage.inners):
             return False
-    return not any(
-        is_traced(getattr(each, field.name)) for each in stage.walk() for field in dataclasses.fields(each)
-    )  # type: ignore[arg-type]
+    return not is_traced(stage)
 
 
 def _resolved(stage: Any, settings: Settings) -> Stage:
@@ -122,7 +120,7 @@ class _InnerLengths(Unary):
 
     def fetch(self, address: Any, form: int) -> Any:
         assert isinstance(self.parent, FlatMap)
-        outer, length = self.inputs[0], np.int32(0)
+        outer, length = self.inputs[0], jax.numpy.int32(0)
         for each in branches(outer):
             inner = self.parent.expand(outer.fetch(address, each))
             its = inner.length if inner.length >= 0 else walk_to(inner, run_key(0, 0), MAX_INDEX - 1)[1]

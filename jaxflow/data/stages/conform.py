@@ -83,15 +83,17 @@ class Conformer:
             and value.dtype == spec.dtype
             and value.shape == spec.shape
         ):
-            return value.copy() if value.ndim else value[()]
+            return np.array(value) if value.ndim else np.asarray(value)[()]
         leaf = to_numpy(value)
+        if not isinstance(leaf, np.ndarray | np.generic | str | bytes):
+            raise ValueError(f"{field_name(path)} is {value!r}, not an array, a number or text")
         found = spec_of(leaf)
         fits = len(found.shape) == len(spec.shape) and (
             self.guessed
             or all(size in (None, actual) for size, actual in zip(spec.shape, found.shape, strict=True))
         )
-        if fits and isinstance(leaf, str | bytes):
-            if found.dtype == spec.dtype:
+        if isinstance(leaf, str | bytes):
+            if fits and found.dtype == spec.dtype:
                 return leaf
         elif fits and spec.dtype.kind in "US":
             if found.dtype == spec.dtype or not leaf.size:

@@ -14,7 +14,7 @@ from jaxflow.core.device import is_traced, to_device
 from jaxflow.core.errors import TraceError
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.padding import Masked
-from jaxflow.core.spec import RaggedSpec, Spec, field_name, merge_specs, spec_of
+from jaxflow.core.spec import RaggedSpec, Spec, device_dtype, field_name, merge_specs, spec_of
 from jaxflow.core.tracing import Program, trace_program
 from jaxflow.data.stages.forms import MAX_BRANCHES
 from jaxflow.data.stages.stage import Stage, pytree, static
@@ -97,6 +97,7 @@ class Traces:
 
         Each constant is an index into `closed_over`, or an array that only a late trace met.
         """
+        layout = jax.tree.map(lambda spec: Spec(spec.shape, device_dtype(spec.dtype)), layout)
         leaves, structure = jax.tree.flatten(layout)
         signature = structure, tuple(leaves)
         with self._lock:
@@ -196,13 +197,11 @@ class UserFunction:
     def output(self, layout: Any) -> Any:
         """The spec of the result on elements of this layout."""
         if self.serves(layout):
-            return self.program(layout)[0].output
+            return self._exact_output(layout)
         outputs, failures = [], []
         for size in _TRIAL_SIZES:
             try:
-                outputs.append(
-                    self.program(jax.tree.map(functools.partial(_sized, size=size), layout))[0].output
-                )
+                outputs.append(self._exact_output(jax.tree.map(functools.partial(_sized, size=size), layout)))
             except TraceError as error:
                 failures.append(error)
             if len(outputs) == 2:
@@ -210,6 +209,13 @@ class UserFunction:
         if not outputs:
             raise failures[0]
         return merge_specs(outputs, self.label)
+
+    def _exact_output(self, layout: Any) -> Any:
+        """What is only passed on keeps its spec, and so its 64 bits on the host."""
+        program = self.program(layout)[0]
+        specs = zip(jax.tree.leaves(program.output), program.sources, strict=True)
+        computed = [spec for spec, source in specs if source is None]
+        return program.assemble(computed, jax.tree.leaves(self.arguments(layout)))
 
     def __call__(self, element: Any, *key: Any) -> Any:
         """The result on one traced element."""

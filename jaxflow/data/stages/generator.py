@@ -1,5 +1,6 @@
 """Elements from a Python iterator."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -115,8 +116,10 @@ class Generator(Stage):
                 if not isinstance(record, RecordError):
                     record = (
                         structure,
-                        self.conformer.leaves(record, lambda n=position + count: f"record {n}"),
-                    )  # type: ignore[misc]
+                        self.conformer.leaves(
+                            record, functools.partial("record {}".format, position + count)
+                        ),
+                    )
             except RecordError as error:
                 record = error
             held.slots[count] = record

@@ -36,11 +36,11 @@ _TILE_ROWS = 2048
 def call_on_block(function: UserFunction, parent: Stage, block: Any, keys: Key | None = None) -> Any:
     """The block of `function`'s results on a block of `parent`'s elements."""
     if function.eager:
-        rows = (
+        extra: list[Any] = (
             [()] * block_size(block) if keys is None else [(jax_key(key),) for key in zip(*keys, strict=True)]
         )
         results = [
-            _eager_element(function, parent, *pair) for pair in zip(elements_of(block), rows, strict=True)
+            _eager_element(function, parent, *pair) for pair in zip(elements_of(block), extra, strict=True)
         ]
         return block_of(results, function.label)
     declared = parent.layout(parent.forms.known[0])

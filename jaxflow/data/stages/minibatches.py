@@ -86,7 +86,7 @@ class Minibatches(Unary):
                 if used == len(elements):
                     break
                 data, sequences = elements[used]
-                weight = max(1, *map(len, sequences))
+                weight = max([1, *map(len, sequences)])
                 if group and weight > room:
                     break
                 group.append(data)

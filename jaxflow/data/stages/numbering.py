@@ -16,7 +16,7 @@ class Numbering:
         self._starts = [0, *itertools.accumulate(stage.forms.count for stage in stages)]
         self._groups: dict[int, dict[int, int]] = {}
         self._numbers: dict[tuple[int, int], int] = {}
-        layouts = {}
+        layouts: dict[int, object] = {}
         for index, stage in enumerate(stages):
             for form in stage.forms.known:
                 layout = stage.layout(form)

@@ -76,7 +76,8 @@ class Padding:
 
     def batches(self, block: Any, counts: Any, floors: Any) -> Any:
         """The block of padded batches of `counts` rows each. A batch's width is its floor, if that is enough."""
-        cuts, leaves = np.cumsum(counts)[:-1], []
+        cuts = np.cumsum(counts)[:-1]
+        leaves: list[Any] = []
         for leaf, column in enumerate(jax.tree.leaves(block)):
             pieces = np.split(column, cuts)
             if self.varies[leaf]:

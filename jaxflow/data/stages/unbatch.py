@@ -59,6 +59,6 @@ def _check_rows(element: Any) -> None:
     shapes = {
         field_name(path): getattr(leaf, "shape", ()) for path, leaf in jax.tree.leaves_with_path(element)
     }
-    if () in shapes.values() or len({shape[0] for shape in shapes.values()} - {None}) > 1:
+    if () in shapes.values() or len({shape[:1] for shape in shapes.values()} - {(None,)}) > 1:
         found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
         raise DataError(f"unbatch() needs every array to have the same number of rows, but {found}.")

@@ -1,0 +1,93 @@
+"""Ragged columns, padding, buckets and packing."""
+
+import numpy as np
+import pytest
+
+import jaxflow as jf
+from jaxflow import Dataset
+from tests.data.pipelines import listed
+from tests.data.test_contract import RUN, check_resume, fed
+
+LENGTHS = [3, 0, 9, 1, 17, 4, 4, 2, 12]
+ROWS = [list(range(10 * i + 1, 10 * i + 1 + n)) for i, n in enumerate(LENGTHS)]
+SEQUENCES = Dataset.from_tensor_slices(jf.Ragged.from_list(ROWS))
+LABELLED = Dataset.zip(SEQUENCES, Dataset.range(9))
+
+
+def unpadded(batches):
+    return [[row[:n] for row, n in zip(*padded, strict=True)] for padded, _ in batches]
+
+
+def test_a_traced_function_may_pass_on_drop_or_measure_a_sequence():
+    for dataset in (LABELLED, LABELLED.with_options(jf.Options(eager=True))):
+        measured = dataset.filter(lambda x, y: x.length > 3).map(lambda x, y: (x.length + y, x))
+        assert listed(measured) == [(len(row) + i, row) for i, row in enumerate(ROWS) if len(row) > 3]
+    assert [row.tolist() for row in SEQUENCES.cache().to_arrays()] == ROWS
+    with pytest.raises(jf.TraceError, match="padded_batch"):
+        SEQUENCES.map(lambda x: x + 1)
+    with pytest.raises(jf.DataError, match="padded_batch"):
+        listed(SEQUENCES.batch(2))
+
+
+@pytest.mark.parametrize("offsets", [[0, 2, 1], [0, 9], [-1, 2], [], [0.0, 1.0]])
+def test_bad_offsets_are_refused(offsets):
+    with pytest.raises(jf.DataError, match="offset"):
+        jf.Ragged(np.arange(4), offsets)
+
+
+def test_offsets_reach_past_32_bits_in_a_memory_map(tmp_path):
+    tokens = np.memmap(tmp_path / "tokens", np.uint8, "w+", shape=2**32 + 5)
+    tokens[-5:] = [1, 2, 3, 4, 5]
+    dataset = Dataset.from_tensor_slices(jf.Ragged(tokens, [0, 2**32, 2**32 + 2, 2**32 + 5]))
+    assert listed(dataset.skip(1)) == [[1, 2], [3, 4, 5]]
+    assert listed(dataset.pack(4).take(1))[0]["tokens"] == [0] * 4
+
+
+@pytest.mark.parametrize("dataset", [LABELLED, Dataset.from_source(list(zip(ROWS, range(9), strict=True)))])
+def test_padded_batches_have_a_few_widths(dataset):
+    batches = listed(dataset.padded_batch(2, padding_values=-1))
+    assert [row for batch in unpadded(batches) for row in batch] == ROWS
+    assert [len(data[0]) for (data, _), _ in batches] == [8, 16, 32, 8, 16]
+    assert batches[0] == (([[1, 2, 3] + [-1] * 5, [-1] * 8], [3, 0]), [0, 1])
+    sums = dataset.padded_batch(2, padding_values=-1).map(lambda x, y: (x.data * x.mask).sum(axis=1))
+    assert listed(sums.unbatch()) == [x for batch in fed(sums) for x in batch] == list(map(sum, ROWS))
+
+
+def test_a_given_width_is_kept_and_never_cuts():
+    fixed = LABELLED.padded_batch(4, padded_shapes=([20], []), drop_remainder=True)
+    assert fixed.element_spec[0].data.shape == (4, 20) and len(fixed.cache()) == 2
+    with pytest.raises(jf.DataError, match="17 steps"):
+        listed(LABELLED.padded_batch(4, padded_shapes=16))
+
+
+@pytest.mark.parametrize("measure", [None, lambda x, y: len(x), lambda x, y: x.length])
+def test_buckets_group_by_length(measure):
+    dataset = LABELLED.bucket_by_sequence_length(measure, [4, 10], [3, 2, 2])
+    batches = listed(dataset)
+    assert [labels for _, labels in batches] == [[0, 1, 3], [2, 5], [4, 8], [7], [6]]
+    assert [len(data[0]) for (data, _), _ in batches] == [4, 10, 32, 4, 10]
+    assert unpadded(batches) == [[ROWS[i] for i in labels] for _, labels in batches]
+    assert fed(dataset) == batches
+    check_resume(dataset, batches)
+
+
+@pytest.mark.parametrize("size", [1, 5, 13, 100])
+def test_pack_against_a_list(size):
+    source = SEQUENCES.repeat(1 if size < 100 else 130).shuffle()
+    steps = [(token, number) for number, row in enumerate(listed(source, **RUN)) for token in row]
+    expected = []
+    for start in range(0, len(steps), size):
+        tokens, owners = zip(*steps[start : start + size], strict=True)
+        padding = [0] * (size - len(tokens))
+        segments = [len(set(owners[: i + 1])) for i in range(len(owners))]
+        positions = [i - owners.index(owner) for i, owner in enumerate(owners)]
+        expected.append(
+            {
+                "tokens": [*tokens, *padding],
+                "segment_ids": segments + padding,
+                "positions": positions + padding,
+            }
+        )
+    assert listed(source.pack(size), **RUN) == expected
+    if size == 5:
+        check_resume(source.pack(size), expected)
