@@ -1,0 +1,238 @@
+"""`jaxflow inspect`: what a data file, a folder or a model holds."""
+
+import argparse
+import collections
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxflow import datasets, io
+from jaxflow.cli import tabular
+from jaxflow.cli.kinds import add_reader_flags, csv_options, kind_of, parts_of, positive
+from jaxflow.cli.labels import as_names, is_gap, named_label
+from jaxflow.core.columns import ArrayColumn, Column
+from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.extras import import_extra
+from jaxflow.core.files import atomic_write
+from jaxflow.data.dataset import Dataset
+from jaxflow.graph.opening import describe, is_model_file
+from jaxflow.io.folders import labelled_files
+from jaxflow.io.idx import find_idx_files, read_idx_part
+from jaxflow.io.image_map import map_entries
+from jaxflow.io.images import IMAGE_SUFFIXES
+from jaxflow.io.table import find_column
+from jaxflow.io.tfrecord import NotAnExampleError
+
+_SHADES, _THUMBNAIL, _TILE, _MAX_CLASSES = " .:-=+*#%@", 24, 64, 50
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "inspect",
+        help="describe data or a model",
+        description="Show the spec, length, class counts and samples of data, or the inputs and outputs of a model.",
+    )
+    parser.add_argument(
+        "path", metavar="PATH", help="a data file or folder, `digits`, a saved model or a .pb graph"
+    )
+    parser.add_argument(
+        "--samples", type=positive, default=4, metavar="N", help="how many to show (default: 4)"
+    )
+    parser.add_argument(
+        "--picture", type=Path, metavar="FILE", help="also draw sample images into a PNG file"
+    )
+    add_reader_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    images: list[np.ndarray] = []
+    if args.path == "digits" and not Path(args.path).exists():
+        for name, data in zip(("train", "test"), datasets.digits(), strict=True):
+            images += _show(f"digits, {name}", data, np.asarray(data.to_arrays()[1]), args)
+    elif Path(args.path).is_file() and is_model_file(args.path):
+        print(describe(args.path))
+    else:
+        for path in filter(None, parts_of(args.path)):
+            kind = kind_of(path)
+            if kind != "idx-folder":
+                images += _show(f"{path} ({kind})", *_open(path, kind, args), args)
+                continue
+            files = find_idx_files(path)
+            for part in sorted({part for part, _ in files}, reverse=True):
+                pixels, labels = read_idx_part(path, files, part)
+                images += _show(
+                    f"{path} (idx), {part}", Dataset.from_tensor_slices((pixels, labels)), labels, args
+                )
+    if args.picture:
+        _save_picture(images, args)
+
+
+def _open(path: Path, kind: str, args: argparse.Namespace) -> tuple[Dataset, np.ndarray | None]:
+    """The data, and its labels if it has any."""
+    if kind in ("image-folder", "text-folder"):
+        is_text = kind == "text-folder"
+        numbers = labelled_files(path, [".txt"] if is_text else IMAGE_SUFFIXES, None)[1].array
+        data = (
+            io.read_text_folder(path, encoding=args.encoding or "utf-8-sig")
+            if is_text
+            else io.read_image_folder(path)
+        )
+        return data, np.array(io.class_names(path), object)[numbers]
+    if kind == "image-map":
+        return io.read_image_map(path), np.array(map_entries(path)[1])
+    if kind == "image":
+        return Dataset.from_tensors(io.decode_image(path)), None
+    if kind == "idx":
+        array = np.atleast_1d(io.read_idx(path))
+        return Dataset.from_tensor_slices(ArrayColumn(array)), array if array.ndim == 1 else None
+    if kind == "npy":
+        return io.read_npy(path, columns=args.columns), None
+    if kind == "tfrecord":
+        return _open_records(path, args)
+    if kind == "ctf":
+        columns = tabular.read_streams(path, args.streams, tabular.ctf_options(args))
+        try:
+            labels = tabular.stream_labels(
+                columns[tabular.label_stream(columns, args.label, path)], str(path)
+            )
+        except DataError:
+            labels = None
+        return Dataset.from_tensor_slices(columns), labels
+    columns = tabular.read_table(path, args.columns, csv_options(args))
+    label: Column = columns[
+        find_column(args.label, columns, path) if args.label else named_label(columns) or list(columns)[-1]
+    ]
+    return Dataset.from_tensor_slices(columns), label.array if isinstance(label, ArrayColumn) else None
+
+
+def _open_records(path: Path, args: argparse.Namespace) -> tuple[Dataset, np.ndarray | None]:
+    try:
+        data = io.read_tfrecord(path, args.columns)
+    except NotAnExampleError:
+        return io.read_tfrecord(path, raw=True), None
+    specs = data.element_spec
+    label = find_column(args.label, specs, path) if args.label else named_label(specs)
+    if label is None or specs[label].shape != ():
+        return data, None
+    return data, np.array(
+        [row[label] for row in io.read_tfrecord(path, {label: specs[label]}).as_numpy_iterator()]
+    )
+
+
+def _show(title: str, data: Dataset, labels: np.ndarray | None, args: argparse.Namespace) -> list[np.ndarray]:
+    """Print a description, and return the sample images."""
+    specs = data.element_spec
+    print(f"{title}\nlength: {len(data)}")
+    if isinstance(specs, dict):
+        print("spec:", *(f"  {name!r}: {spec}" for name, spec in specs.items()), sep="\n")
+    else:
+        print(f"spec: {specs}")
+    if labels is not None and labels.ndim == 1:
+        known = labels[~is_gap(labels)]
+        counts = collections.Counter(as_names(np.sort(known)))
+        if 0 < len(counts) <= _MAX_CLASSES or (
+            labels.dtype.kind in "iO" and 0 < len(counts) < len(labels) / 4
+        ):
+            print(f"classes: {len(counts)}")
+            for name, count in list(counts.items())[:_MAX_CLASSES]:
+                print(f"  {_printable(name)}: {count}")
+            print(end="  ...\n" * (len(counts) > _MAX_CLASSES))
+    # Spread over the data, since folders come sorted by class.
+    step = max(len(data) // args.samples, 1)
+    samples = list(data[::step].take(args.samples).as_numpy_iterator())
+    images = [image for sample in samples if (image := _image_in(sample)) is not None]
+    print("samples:")
+    if images:
+        captions = [""] * len(images) if labels is None else as_names(labels[::step][: len(images)]).tolist()
+        _draw(images, captions)
+    else:
+        for sample in samples:
+            print(" ", _brief(sample))
+    sys.stdout.flush()
+    return images
+
+
+def _printable(text: Any) -> str:
+    """Text from a file, without the control characters that would drive the terminal."""
+    return text if isinstance(text, str) and text.isprintable() else repr(text)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{_printable(name)}={_brief(field)}" for name, field in value.items())
+    if isinstance(value, tuple):
+        return ", ".join(map(_brief, value))
+    if isinstance(value, str | bytes):
+        return repr(value[:60]) + "..." * (len(value) > 60)
+    if np.ndim(value) == 0:
+        return str(value)
+    if np.prod(value.shape) > 1 << 20:
+        return f"<{value.shape}>"
+    return " ".join(np.array2string(np.asarray(value), threshold=8, edgeitems=2, precision=4).split())
+
+
+def _image_in(sample: Any) -> np.ndarray | None:
+    """A sample's image as uint8 RGB: an array of two or three axes, or a square number of many values."""
+    is_named = isinstance(sample, dict)
+    for value in sample.values() if is_named else sample if isinstance(sample, tuple) else [sample]:
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "uif":
+            continue
+        if value.ndim == 1 and len(value) >= 64 and math.isqrt(len(value)) ** 2 == len(value):
+            value = value.reshape(math.isqrt(len(value)), -1, 1)
+        elif value.ndim == 2 and not is_named:
+            value = value[..., None]
+        if value.ndim == 3 and value.shape[2] in (1, 3) and value.size and np.isfinite(value).all():
+            if value.dtype != np.uint8 or value.shape[2] == 1:
+                value = (value.astype(float) - value.min()) * (
+                    255 / (float(value.max()) - float(value.min()) or 1)
+                )
+            return np.broadcast_to(value.astype(np.uint8), (*value.shape[:2], 3))
+    return None
+
+
+def _resampled(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for new, old in zip((height, width), image.shape, strict=False)
+    )
+    return image[rows][:, columns]
+
+
+def _draw(images: list[np.ndarray], captions: list[str]) -> None:
+    # A character is about twice as high as it is wide.
+    for first in range(0, len(images), 4):
+        tiles = [
+            _resampled(image, _THUMBNAIL // 2, _THUMBNAIL).mean(2) for image in images[first : first + 4]
+        ]
+        for rows in zip(*tiles, strict=True):
+            print(
+                "  "
+                + "  ".join(
+                    "".join(_SHADES[int(v * len(_SHADES) / 256)] for v in row) for row in rows
+                ).rstrip()
+            )
+        print(
+            "  "
+            + "  ".join(
+                _printable(text)[:_THUMBNAIL].center(_THUMBNAIL) for text in captions[first : first + 4]
+            ).rstrip()
+        )
+
+
+def _save_picture(images: list[np.ndarray], args: argparse.Namespace) -> None:
+    if not images:
+        raise ArgumentError(f"--picture draws images, and {args.path} holds none.")
+    if args.picture.suffix.lower() != ".png":
+        raise ArgumentError(f"--picture writes PNG, so name it like {args.picture.with_suffix('.png')}.")
+    across = min(len(images), 8)
+    sheet = np.full((math.ceil(len(images) / across) * (_TILE + 2), across * (_TILE + 2), 3), 255, np.uint8)
+    for number, image in enumerate(images):
+        top, left = (place * (_TILE + 2) + 1 for place in divmod(number, across))
+        sheet[top : top + _TILE, left : left + _TILE] = _resampled(image, _TILE, _TILE)
+    with atomic_write(args.picture) as file:
+        import_extra("PIL.Image", "images").fromarray(sheet).save(file, "PNG")
+    print(f"saved {args.picture}")

@@ -1,0 +1,202 @@
+import csv
+import datetime
+import gzip
+
+import numpy as np
+import pytest
+
+import jaxflow as jf
+from jaxflow.io import DataWarning
+
+pa = pytest.importorskip("pyarrow")
+CLEAN = "name,size,count\nAnn,1.5,3\nBo b,2.25,4\nCy,-3,5\n"
+TABLE = {"name": ["Ann", "Bo b", "Cy"], "size": [1.5, 2.25, -3], "count": [3, 4, 5]}
+
+
+def columns(data):
+    rows = list(data.as_numpy_iterator())
+    return {name: [np.asarray(row[name]).tolist() for row in rows] for name in data.element_spec}
+
+
+def read(path, **options):
+    return columns(jf.io.read_csv(path, **options))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", " , ")),
+        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n  \n", "\n,,\n", ",\n", "\n,\n")),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("1.5", '"1,5"').replace("2.25", '"2,25"'),
+        CLEAN.replace("Bo b,", '"Bo b", "').replace("2.25", '2.25"'),
+        "\ufeff" + CLEAN.rstrip(),
+        *(title + CLEAN for title in ("Sizes\n", "Sizes,,\n,,\n", "# a, b\n", "Made,2024\nBy,me\n\n", "Made,2024,\n", "sep=,\n")),
+        f"```csv\n{CLEAN}```\n",
+        gzip.compress(CLEAN.encode()),
+    ],
+)
+def test_tables_as_people_save_them(file_of, text):
+    assert read(file_of(text)) == TABLE
+
+
+@pytest.mark.parametrize(
+    "cells, options, expected",
+    [
+        (["NA", "US", ""], {}, ["NA", "US", ""]),
+        (["NA", "NA"], {}, ["NA", "NA"]),
+        (["NA", "US"], {"na_values": "NA"}, ["", "US"]),
+        (["01234", "98765"], {}, ["01234", "98765"]),
+        (["01234", "98765"], {"dtypes": int}, [1234, 98765]),
+        (["1", "NA", "?", "n/a", ""], {}, [1, *[np.nan] * 4]),
+        (["1.5", "-200", "-200.0"], {"na_values": {"X": [-200]}}, [1.5, np.nan, np.nan]),
+        (["1700000000001", "+2"], {}, [1700000000001, 2]),
+        (["9007199254740993", ""], {}, ["9007199254740993", ""]),
+        (["1" * 25, "2"], {}, ["1" * 25, "2"]),
+        (["1.234,5", "2.000"], {}, [1234.5, 2000]),
+        (["1,234.5", "2,000"], {}, [1234.5, 2000]),
+        (["1.234", "2.000"], {}, [1.234, 2]),
+        (["1,234", "2,000"], {"decimal": ","}, [1.234, 2]),
+        (["1e3", "-inf", ".5"], {}, [1000, -np.inf, 0.5]),
+        (["True", "false"], {}, [True, False]),
+        (["1", "2"], {"dtypes": {"x": str}}, ["1", "2"]),
+        (["e\u0301", "é"], {}, ["é", "é"]),
+        (['"a;""b""\nc"', "5' 3\""], {}, ['a;"b"\nc', "5' 3\""]),
+        *(([day, ""], {}, [datetime.date(2024, 1, 31), None]) for day in ("2024-01-31", "31/01/2024", "1/31/2024", "31 Jan 2024")),
+        (["01/02/2024"], {"date_format": "%d/%m/%Y"}, [datetime.date(2024, 2, 1)]),
+        (["2024-01-31T10:00:00+02:00"], {}, [datetime.datetime(2024, 1, 31, 8)]),
+    ],
+)
+def test_values(file_of, cells, options, expected):
+    path = file_of("x;y\n" + "".join(f"{cell};0\n" for cell in cells))
+    np.testing.assert_equal(read(path, **options)["x"], expected)
+
+
+@pytest.mark.parametrize(
+    "cells, message, expected",
+    [
+        (["16777217", ""], "'x'.*16777217", [16777217, np.nan]),
+        (["1", "about 2", "3"], "line 3: column 'x'.*about 2", ["1", "about 2", "3"]),
+        (["01/02/2024"], "date_format", ["01/02/2024"]),
+        (["2024-01-31", "2024-02-31"], "line 3.*2024-02-31", ["2024-01-31", "2024-02-31"]),
+    ],
+)
+def test_doubtful_columns_are_kept_and_named_unless_unused(file_of, cells, message, expected):
+    path = file_of("x;y\n" + "".join(f"{cell};0\n" for cell in cells))
+    with pytest.warns(DataWarning, match=message):
+        np.testing.assert_equal(read(path)["x"], expected)
+    assert read(path, columns=["Y"]) == {"Y": [0] * len(cells)}
+
+
+@pytest.mark.parametrize(
+    "text, options, message",
+    [
+        ("", {}, "empty"),
+        ("a;b\n1,234;1\n", {}, "line 2.*decimal="),
+        (CLEAN + "\nDi,1\n", {}, "line 6: found 2 cell"),
+        ("a,b\n1,2,3\n4,5,6\n", {}, "line 1: found 2 cell"),
+        ("x\n1,5\n2,5\n", {}, "line 1: found 1 cell"),
+        (CLEAN + '"Di,1,2\nEd,1,2\n', {}, "line 5: a quote"),
+        (CLEAN + "Total,0.75,12\n", {}, r"skip_lines=\[5\]"),
+        (CLEAN.replace("\n", "\n,cm,pcs\n", 1), {}, r"skip_lines=\[2\]"),
+        ("land,2019,2020\nA,1,2\n", {}, "header=True"),
+        ("a\né\n".encode("cp1252"), {}, "encoding="),
+        (CLEAN, {"dtypes": {"name": float}}, "line 2.*'Ann'"),
+        (CLEAN, {"dtypes": {"size": int}}, "line 2.*'1.5'"),
+        ("a,b\n300,1\n", {"dtypes": "uint8"}, "'300'"),
+        ("a,b\n1,1\n,2\n", {"dtypes": int}, "line 3.*gap"),
+    ],
+)
+def test_ambiguous_and_broken_tables_name_the_cause(file_of, text, options, message):
+    with pytest.raises(jf.FormatError, match=message):
+        read(file_of(text), **options)
+
+
+def test_layout_options(file_of):
+    assert read(file_of(CLEAN + "Total,0.75,12\n"), skip_lines=[5]) == TABLE
+    assert read(file_of(CLEAN), names=["a", "b", "c"], columns="c") == {"c": [3, 4, 5]}
+    assert read(file_of("1 2\n  3   4\n")) == {"column_0": [1, 3], "column_1": [2, 4]}
+    assert read(file_of("a,b\nc,d\n"), header=False) == {"column_0": ["a", "c"], "column_1": ["b", "d"]}
+    assert read(file_of("a,a\n1,2\n")) == {"a": [1], "a_1": [2]}
+    assert read(file_of("a,b\n")) == {"a": [], "b": []}
+    assert read(file_of("a\né\n".encode("utf-16")), encoding="utf-16") == {"a": ["é"]}
+    assert read([file_of("a,b\n1,x\n", "1"), file_of("B;A\ny;2.5\n", "2")]) == {"a": [1, 2.5], "b": ["x", "y"]}
+    assert read(file_of(f"a,b\n{'x ' * 100_000}y,1\n"))["b"] == [1]
+    with pytest.raises(jf.ArgumentError, match="'size'"):
+        read(file_of(CLEAN), columns=["weight"])
+
+
+def test_an_unused_timestamp_does_no_harm(file_of):
+    data = jf.io.read_csv(file_of("ms,day,x\n1700000000001,2024-01-31,2\n"))
+    assert [int(x) for x in data.map(lambda row: row["x"] * 2)] == [4]
+
+
+@pytest.mark.filterwarnings("ignore::jaxflow.io.DataWarning")
+def test_fuzzed_tables_raise_only_jaxflow_errors(file_of, mutations):
+    outcomes = set()
+    for content in mutations(b'a,"b",c\n1.5,"x, y",2024-01-31\n-2,z,\n', 250, b',;\t"\n\r .-1ae\xff\x00'):
+        try:
+            outcomes.add(len(jf.io.read_csv(file_of(content))))
+        except jf.FormatError:
+            outcomes.add("refused")
+    assert outcomes >= {"refused", 1, 2}
+
+
+@pytest.mark.parametrize(
+    "name, options, shape, gaps, numeric, total",
+    [
+        ("penguins_raw.csv", {"na_values": "NA"}, (344, 17), 336, 7, 1542703.853),
+        ("winequality-red.csv", {}, (1599, 12), 0, 12, 152084.7819),
+        ("airline-passengers.csv", {}, (144, 2), 0, 1, 40363),
+        ("horse-colic.csv", {"dtypes": float}, (300, 28), 1605, 28, 326957855.8),
+        ("AirQualityUCI.csv", {}, (200, 15), 0, 13, 1344769.762),
+    ],
+)
+def test_samples(samples, name, options, shape, gaps, numeric, total):
+    table = jf.io.read_csv(samples / "csv" / name, **options).to_arrays()
+    numbers = [column for column in table.values() if column.dtype.kind in "if"]
+    assert (len(numbers[0]), len(table)) == shape
+    assert sum(value == "" or value != value for column in table.values() for value in column.tolist()) == gaps
+    assert (len(numbers), sum(map(np.nansum, numbers))) == (numeric, pytest.approx(total))
+
+
+@pytest.mark.parametrize("name", ["imdb_labelled.txt", "amazon_cells_labelled.txt"])
+def test_quotes_in_labelled_sentences_are_text(samples, name):
+    table = read(samples / "text" / name)
+    with open(samples / "text" / name, encoding="utf-8", newline="\n") as file:
+        rows = list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    assert [text.count('"') for text in table["column_0"]] == [text.count('"') for text, _ in rows]
+    assert (len(table["column_1"]), sum(table["column_1"])) == (1000, 500)
+
+
+def test_parquet(tmp_path):
+    pq = pytest.importorskip("pyarrow.parquet")
+    table = {
+        "id": [2**40, 1],
+        "gap": [1, None],
+        "text": pa.array(["a", None]).dictionary_encode(),
+        "day": [datetime.date(2024, 1, 31), None],
+        "tokens": [[1, 2], None],
+        "point": pa.array([[1.0, 2.0], [3.0, 4.0]], pa.list_(pa.float32(), 2)),
+        "box": [{"side": 1}, {"side": 2}],
+        "deep": [[[1]], [[2, 3]]],
+    }
+    for part in "ab":
+        pq.write_table(pa.table(table), tmp_path / f"{part}.parquet")
+    expected = {
+        "id": [2**40, 1],
+        "gap": [1, np.nan],
+        "text": ["a", ""],
+        "day": table["day"],
+        "tokens": [[1, 2], []],
+        "point": [[1, 2], [3, 4]],
+        "box.side": [1, 2],
+    }
+    found = columns(jf.io.read_parquet(tmp_path, columns=list(expected)))
+    np.testing.assert_equal(found, {name: values * 2 for name, values in expected.items()})
+    with pytest.raises(jf.DataError, match="'deep'"):
+        jf.io.read_parquet(tmp_path)
+    (tmp_path / "a.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-9])
+    with pytest.raises(jf.FormatError, match=r"a\.parquet"):
+        jf.io.read_parquet(tmp_path)

@@ -1,0 +1,60 @@
+import gzip
+
+import pytest
+
+import jaxflow as jf
+
+
+@pytest.mark.parametrize(
+    "content, lines",
+    [
+        ("a\n\nb\n", ["a", "", "b"]),
+        ("\ufeffa\r\nb", ["a", "b"]),
+        ("a\rb\r", ["a", "b"]),
+        ("a\x85\u2028\rb\n", ["a\x85\u2028\rb"]),
+        ("", []),
+        (gzip.compress("\ufeffé\nb".encode()), ["é", "b"]),
+    ],
+)
+def test_lines(file_of, content, lines):
+    assert list(jf.io.read_text_lines(file_of(content))) == lines
+
+
+def test_lines_of_several_files_have_random_access(file_of, tmp_path):
+    file_of("a\nb", "1.txt")
+    file_of(gzip.compress(b"c\n"), "2.txt")
+    assert list(jf.io.read_text_lines(tmp_path / "*.txt")[::-1]) == ["c", "b", "a"]
+    with pytest.raises(jf.MissingFileError):
+        jf.io.read_text_lines(tmp_path / "*.csv")
+
+
+def test_encodings(file_of):
+    path = file_of("a\né\n".encode("cp1252"))
+    with pytest.raises(jf.FormatError, match=r"line 2.*encoding="):
+        list(jf.io.read_text_lines(path))
+    assert list(jf.io.read_text_lines(path, encoding="cp1252")) == ["a", "é"]
+    assert list(jf.io.read_text_lines(file_of("a\né".encode("utf-16")), encoding="utf-16")) == ["a", "é"]
+
+
+@pytest.mark.parametrize("name", ["imdb_labelled.txt", "amazon_cells_labelled.txt"])
+def test_samples(samples, name):
+    labels = [int(line.split("\t")[1]) for line in jf.io.read_text_lines(samples / "text" / name)]
+    assert (len(labels), sum(labels)) == (1000, 500)
+
+
+def test_folders(file_of, tmp_path):
+    for name in ("pos/1.txt", "pos/deep/2.TXT", "neg/3.txt", "neg/.hidden.txt", ".git/4.txt", "README.txt"):
+        file_of(f"\ufeff{name}", name)
+    (tmp_path / "pos" / "loop").symlink_to(tmp_path / "pos")
+    assert jf.io.class_names(tmp_path) == ["neg", "pos"]
+    found = list(jf.io.read_text_folder(tmp_path).as_numpy_iterator())
+    assert found == [("neg/3.txt", 0), ("pos/1.txt", 1), ("pos/deep/2.TXT", 1)]
+    file_of("", "neg/notes.doc")
+    with pytest.warns(jf.io.DataWarning, match="notes.doc"):
+        assert jf.io.read_text_folder(tmp_path, class_names=["pos", "neg"]).to_arrays()[1].tolist() == [0, 0, 1]
+
+
+def test_a_cache_notices_a_changed_file(file_of, tmp_path):
+    for text in ("old", "newer"):
+        file_of(text, "texts/a/1.txt")
+        assert next(iter(jf.io.read_text_folder(tmp_path / "texts").cache(tmp_path / "cache")))[0] == text
