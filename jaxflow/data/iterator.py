@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ class Reader:
         self._start: Position | None = Position(key, None)
         self._chunk: Chunk | None = None
         self._closed = False
+        weakref.finalize(self, chunks.close)
 
     def _used(self) -> int:
         """How many of the current chunk's elements have been handed out."""
@@ -87,9 +89,6 @@ class Reader:
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_chunks"):
-            self._chunks.close()
 
 
 class DatasetIterator(Reader):
