@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxflow as jf
@@ -72,3 +73,12 @@ def test_cnn_and_its_gradient_against_the_textbook_form(shape):
 def test_misuse_is_explained(misuse, message):
     with pytest.raises(jf.Error, match=message):
         misuse()
+
+
+@pytest.mark.slow
+def test_mlp_reaches_87_percent_on_fashion_mnist(fashion_mnist):
+    train, test = (part.map(lambda x, y: (x / 255, y)) for part in jf.io.read_mnist(fashion_mnist))
+    sgd = optax.sgd(optax.linear_schedule(0.05, 0, 3 * 469), momentum=0.9)
+    trainer = jf.Trainer(sgd, optax.softmax_cross_entropy_with_integer_labels, {"hit": jf.metrics.Accuracy()})
+    run = trainer.fit(jf.models.mlp([784, 128, 256, 10]), train, batch_size=128, epochs=3, verbose=0)
+    assert trainer.evaluate(run.model, test, batch_size=1000, verbose=0)["hit"] > 0.87

@@ -1,7 +1,7 @@
 """Strings and integers as indices into a vocabulary."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
@@ -38,7 +38,7 @@ class _Lookup(Vocabulary):
     def inverse(self) -> Self:
         """The same vocabulary, looked up the other way: for turning predicted indices into tokens."""
         self._require_fitted()
-        return type(self)(**self._settings() | {"invert": not self.invert})._having(self._seen)
+        return replace(self, invert=not self.invert)._having(self._seen)
 
     def _reserved(self) -> tuple[Any, Any, int]:
         return self.mask_token, self.oov_token, self.num_oov_indices
@@ -151,7 +151,9 @@ class IntegerLookup(_Lookup):
         numbers, whole = _whole_numbers(np.asarray(given), np)
         if (wrong := given[(~whole & (given == given)) | (numbers > 2**63 - 1)]).size:
             raise DataError(f"IntegerLookup takes 64-bit integers, not {wrong[0]}. Try Discretization.")
-        return numbers.tolist() if whole.all() else np.where(whole, numbers.astype(object), None).tolist()
+        tokens = numbers.astype(object)
+        tokens[~whole] = None
+        return tokens.tolist()
 
 
 def _whole_numbers(x: Any, xp: Any) -> tuple[Any, Any]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxflow.core.errors import UsageError
 from jaxflow.train import adapters
@@ -108,7 +107,7 @@ class Model:
                     "This model needs a key in training mode, or dropout would repeat itself.\n"
                     "    write:  outputs, model = model.apply(x, key=key, training=True)"
                 )
-            key = jax.random.wrap_key_data(np.zeros(2, np.uint32), impl="threefry2x32")
+            key = jax.random.key(0)
         result = self._forward(self._params, self._state, x, key=key, training=training)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(

@@ -12,6 +12,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.padding import Masked
+from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
 from jaxflow.train.callbacks.callback import Hooks
 
@@ -87,6 +88,8 @@ def _dataset_batches(data: Any, batch_size: int | None, steps: int | None, seed:
 
 def _array_batches(data: Any, batch_size: int) -> Iterator[Any]:
     data, mask = (data.data, data.mask) if isinstance(data, Masked) else (data, None)
+    if any(isinstance(leaf, Ragged) for leaf in jax.tree.leaves(data, lambda node: isinstance(node, list))):
+        raise DataError("predict cannot batch a Ragged. Use pad_sequences, or a dataset with padded_batch.")
     arrays = jax.tree.map(np.asarray, (data, mask), is_leaf=lambda node: isinstance(node, list))
     shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
     if () in shapes or len({shape[0] for shape in shapes}) != 1:

@@ -58,6 +58,17 @@ def test_a_file_cache_notices_another_vocabulary(tmp_path):
         assert list(cached.as_numpy_iterator()) == expected
 
 
+def test_a_position_resumes_with_a_loaded_vocabulary(tmp_path):
+    texts = jf.Dataset.from_tensor_slices(np.array(["a", "b"]))
+    layer = P.StringLookup().adapt(texts)
+    layer.save(tmp_path / "layer")
+    first = texts.host_map(layer).as_numpy_iterator()
+    next(first)
+    second = texts.host_map(P.load(tmp_path / "layer"), element_spec=jf.Spec((), "i4")).as_numpy_iterator()
+    second.set_state(first.get_state())
+    assert list(second) == [1]
+
+
 def test_gaps_are_skipped_and_then_unknown():
     words = P.StringLookup().adapt(["b", None, "a", float("nan"), b"b"])
     assert (words.get_vocabulary(), words([None, "a"]).tolist()) == (["[UNK]", "b", "a"], [0, 2])

@@ -72,6 +72,8 @@ def test_predict_ignores_text_labels():
 def test_predict_refuses_what_would_be_wrong():
     with pytest.raises(jf.DataError, match="one number of rows"):
         DOUBLE.predict((X, X[1:]))
+    with pytest.raises(jf.DataError, match="padded_batch"):
+        DOUBLE.predict(jf.Ragged.from_list([[1], [2, 3]]))
     with pytest.raises(jf.DataError, match="row of output"):
         jf.Model(lambda _, x: x.sum(0), {}).predict(X)
     with pytest.raises(jf.DataError, match="jax_enable_x64"):
