@@ -51,7 +51,7 @@ class MinibatchData:
 
     @property
     def mask(self) -> np.ndarray:
-        """CNTK's codes, of shape `(sequences, longest)`: 2 at a first step, 1 at a later one, 0 at padding."""
+        """CNTK's codes, of shape `(sequences, longest)`: 2 at a first step, 1 after it, 0 at padding."""
         steps = np.arange(self.lengths.max())
         return ((steps < self.lengths[:, None]) * (1 + (steps == 0))).astype(np.int8)
 
@@ -79,7 +79,7 @@ class MinibatchData:
 
 
 class _Sweep:
-    """One pass, with a look ahead. Its position is `since_saved` elements past the iterator's state `saved`."""
+    """One pass, with a look ahead. Its position is `since_saved` elements past the state `saved`."""
 
     def __init__(self, dataset: Dataset, seed: Seed, number: int) -> None:
         self.number, self._iterator = number, dataset.as_numpy_iterator(seed=seed, epoch=number)

@@ -107,7 +107,9 @@ def test_arrays_pickled_by_python_2():
         b"\x80\x02cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x02\x85"
         b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89U\x02\x07\xfftb."
     )
-    assert datasets._rebuilt(datasets._ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()).tolist() == [7, 255]
+    assert datasets._rebuilt(
+        datasets._ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()
+    ).tolist() == [7, 255]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,9 @@ def test_imdb(tmp_path, options, expected):
 def test_imdb_has_the_order_of_keras(tmp_path, serve, monkeypatch):
     pin(monkeypatch, "imdb", write_imdb(tmp_path / "imdb.npz", [[1]] * 25000))
     serve(tmp_path)
-    found = [[label for _, label in part.take(3).as_numpy_iterator()] for part in datasets.imdb(num_words=20000)]
+    found = [
+        [label for _, label in part.take(3).as_numpy_iterator()] for part in datasets.imdb(num_words=20000)
+    ]
     assert found == [[7798, 13226, 18078], [22748, 4083, 8015]]
 
 

@@ -18,14 +18,19 @@ def ten():
 
 
 def six():
-    x = jf.Ragged.from_list([np.full((length, 1), number + 1.0, "f4") for number, length in enumerate(LENGTHS)])
+    x = jf.Ragged.from_list(
+        [np.full((length, 1), number + 1.0, "f4") for number, length in enumerate(LENGTHS)]
+    )
     return jf.Dataset.from_tensor_slices({"x": x, "y": np.arange(6)})
 
 
 def trace(source, calls, *arguments):
     """A word for each call: its sequences' numbers, `*` at a sweep's end, and `-` if it is empty."""
     batches = [source.next_minibatch(*arguments) for _ in range(calls)]
-    return " ".join("".join(map(str, np.ravel(b["y"].data).astype(int))) + "*" * b["y"].sweep_end if b else "-" for b in batches)
+    return " ".join(
+        "".join(map(str, np.ravel(b["y"].data).astype(int))) + "*" * b["y"].sweep_end if b else "-"
+        for b in batches
+    )
 
 
 # What CNTK 2.7 gives, but for the last three.
@@ -139,7 +144,11 @@ def test_misuse():
     ):
         with pytest.raises(jf.ArgumentError):
             call()
-    for state in ({}, jf.MinibatchSource(ten().skip(1)).get_state(), jf.MinibatchSource(ten(), seed=1).get_state()):
+    for state in (
+        {},
+        jf.MinibatchSource(ten().skip(1)).get_state(),
+        jf.MinibatchSource(ten(), seed=1).get_state(),
+    ):
         with pytest.raises(jf.StateError):
             source.set_state(state)
 
@@ -152,7 +161,9 @@ def test_a_stored_state_still_resumes():
 
 def test_the_dataset_resumes_across_blocks():
     lengths = np.random.default_rng(0).integers(1, 9, 600)
-    data = jf.Dataset.from_tensor_slices({"x": jf.Ragged.from_list(map(np.ones, lengths)), "y": np.arange(600)})
+    data = jf.Dataset.from_tensor_slices(
+        {"x": jf.Ragged.from_list(map(np.ones, lengths)), "y": np.arange(600)}
+    )
     batches = jf.MinibatchSource(data.shuffle(), max_sweeps=1).as_dataset(200, "x", "y")
     iterator = batches.as_numpy_iterator()
     states, whole = zip(*((iterator.get_state(), y.tolist()) for _, y in iterator), strict=True)
@@ -182,5 +193,5 @@ def test_fit_resumes_exactly_and_ignores_padded_rows(tmp_path):
         fit(checkpoint=jf.Checkpoint(tmp_path, every_steps=1), callbacks=[Stop()])
     resumed = fit(checkpoint=jf.Checkpoint(tmp_path, every_steps=1))
     assert (resumed.model.params, resumed.history) == (whole.model.params, whole.history)
-    assert fit(pad_rows=True).model.params == pytest.approx(whole.model.params, rel=1e-5)
+    assert float(fit(pad_rows=True).model.params) == pytest.approx(float(whole.model.params), rel=1e-5)
     assert whole.model.params > 0.5

@@ -90,7 +90,7 @@ def _to_ctf(source: Path, args: argparse.Namespace) -> None:
         one_hot = labels if sparse else np.eye(max(classes, 2), dtype=np.uint8)[labels]
         write_ctf(targets[part], {"labels": one_hot, "features": images.reshape(len(images), size)}, streams)
         print(
-            f"wrote {targets[part]}: the {len(labels):,} {part} examples, as |labels {streams[0].dim} and |features {size}"
+            f"wrote {targets[part]}: {len(labels):,} {part} examples, labels:{streams[0].dim} features:{size}"
         )
 
 

@@ -33,7 +33,7 @@ def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "inspect",
         help="describe data or a model",
-        description="Show the spec, length, class counts and samples of data, or the inputs and outputs of a model.",
+        description="Show data's spec, length, class counts and samples, or a model's inputs and outputs.",
     )
     parser.add_argument(
         "path", metavar="PATH", help="a data file or folder, `digits`, a saved model or a .pb graph"

@@ -50,8 +50,7 @@ def kind_of(path: Path) -> str:
     if kind := _BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix):
         return kind
     if (
-        (re.match(rb"\0\0[\x08-\x0e][\0-\x08]", head)
-        and head[4:8] != bytes(4))
+        (re.match(rb"\0\0[\x08-\x0e][\0-\x08]", head) and head[4:8] != bytes(4))
         or "idx" in path.suffix
         or "ubyte" in path.name
     ):

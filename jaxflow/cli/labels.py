@@ -1,11 +1,13 @@
 """Which field holds the labels, and what a model should make of them."""
 
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from jaxflow.core.errors import DataError
+from jaxflow.io.opening import warn
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "species", "y")
 _MAX_GUESSED_CLASSES, _MAX_CLASSES = 50, 100_000
@@ -51,7 +53,12 @@ def describe_labels(values: np.ndarray, task: str | None, place: str) -> dict[st
             f"{place} has {len(distinct)} different value(s) in {len(values)} rows, so they cannot be "
             "classes to learn. Name another with --label."
         )
-    return {"task": task, "classes": as_names(distinct).tolist()}
+    classes, spellings = as_names(distinct).tolist(), dict[str, str]()
+    for name in classes:
+        first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name and len(name) > 1:
+            warn(f"{place} has {first!r} and {name!r}, which count as two classes. Is one a misspelling?")
+    return {"task": task, "classes": classes}
 
 
 def encode_labels(values: np.ndarray, classes: list[str] | None, place: str) -> np.ndarray:

@@ -131,9 +131,7 @@ def table_recipe(path: Path, args: argparse.Namespace) -> tuple[Recipe, dict[str
     recipe = {"kind": "table", "options": options, "label": label, "inputs": list(inputs.items())}
     recipe |= describe_labels(table_labels(columns, label, path), args.task, f"{path}: column {label!r}")
     if unused:
-        warn(
-            f"{path}: the columns {unused} are not used, because they are empty or hold ids, free text or lists."
-        )
+        warn(f"{path}: the columns {unused} are not used: they are empty, or hold ids, free text or lists.")
     if not inputs:
         raise DataError(f"{path} has no column of numbers or categories beside the label {label!r}.")
     # Another file must be read alike, even if its few codes look like numbers. Its lines differ.

@@ -126,10 +126,9 @@ def _store_model(arrays: dict[str, Any], model: Model, example: Any) -> dict[str
 
 def _store_function(arrays: dict[str, Any], function: Function, example: Any) -> dict[str, Any]:
     program = function._program
-    if isinstance(program, TracedProgram):
-        arguments = program.arguments
-    else:
-        arguments = _graph_arguments(function, example)
+    arguments = (
+        program.arguments if isinstance(program, TracedProgram) else _graph_arguments(function, example)
+    )
     restore = restorer(tuple(arguments.values()))
 
     def call(weights: Any, *args: Any) -> Any:

@@ -127,21 +127,22 @@ class TextTable:
         start = next(number for number, row in enumerate(rows) if len(row.cells) == self._width)
         filled = [sum(map(bool, row.cells)) for row in rows]
         usual = sorted(filled[start:])[len(filled[start:]) // 2]
-        for number in range(start, min(start + 20, len(rows) - 1) if header is not False else 0):
+        for number in range(start, min(start + 20, len(rows) - 1)):
             cells = [cell for cell in rows[number].cells if cell]
-            if filled[number] >= usual and all(map(self._is_text, cells)):
+            if filled[number] >= usual and all(map(self._is_text, cells)) and header is not False:
                 # Above a table of text alone, only a single cell is taken for a title.
-                if (
-                    self._numeric_columns(rows[number + 1 :])
-                    or max(filled[start:number], default=1) == 1 < usual - 1
-                ):
-                    start = number
+                is_single = max(filled[start:number], default=1) == 1 < usual - 1
+                start = number if is_single or self._numeric_columns(rows[number + 1 :]) else start
                 break
             if filled[number] > max(usual // 2, min(2, usual - 1)) or not self._is_text(cells[0]):
                 break
+            if filled[number] < usual and rows[number + 1].line > rows[number].line + 1:
+                start = number + 1
+        # Without a header below them, lines that do not fit may be the header or damaged data.
         if start and not all(self._is_text(cell) for cell in rows[start].cells if cell):
-            is_set_apart = rows[start].line > rows[start - 1].line + 1
-            if not is_set_apart or not all(self._is_text(row.cells[0]) for row in rows[:start]):
+            openings = [row.cells[0] for row in rows[:start]]
+            is_set_apart = rows[start].line > rows[start - 1].line + 1 and all(map(self._is_text, openings))
+            if not is_set_apart and not all(cell.startswith("#") for cell in openings):
                 raise self._width_error(rows[0])
         return rows[start:]
 
@@ -156,25 +157,32 @@ class TextTable:
     def _looks_like_header(self, rows: list[Row]) -> bool:
         first = rows[0].cells
         numbers = [cell for cell in first if is_number(cell)]
-        if not numbers or any(self._is_text(first[column]) for column in self._numeric_columns(rows[1:])):
-            return True
-        are_years = len(numbers) > 1 and all(re.fullmatch(r"(19|20)\d\d", cell) for cell in numbers)
-        if (are_years and numbers == sorted(set(numbers))) or (
+        above_numbers = [first[column] for column in self._numeric_columns(rows[1:])]
+        words = sum(map(self._is_text, above_numbers))
+        are_years = all(re.fullmatch(r"(19|20)\d\d", cell) for cell in numbers)
+        could_be_names = (len(numbers) > 1 and are_years and numbers == sorted(set(numbers))) or (
             len(numbers) > 2 and numbers == [str(number) for number in range(len(numbers))]
-        ):
-            raise FormatError(
-                f"{self.path}, line {rows[0].line}: {first[:6]} could be the names of the columns or a row "
-                "of data. Say which with header=True or header=False."
-            )
-        return False
+        )
+        if words and (could_be_names or words >= len(numbers)):
+            return True
+        if not numbers and (not above_numbers or not first[0]):
+            return True
+        if numbers and not words and not could_be_names:
+            return False
+        raise FormatError(
+            f"{self.path}, line {rows[0].line}: {first[:6]} could be the names of the columns or a row "
+            "of data. Say which with header=True or header=False."
+        )
 
     def _refuse_second_header(self) -> None:
-        if len(self.sample) < 3 or len(self.sample[0].cells) != self._width:
+        if len(self.sample) < 3 or len(row := self.sample[0].cells) != self._width:
             return
-        cells = [self.sample[0].cells[column] for column in self._numeric_columns(self.sample[1:])]
-        if sum(map(self._is_text, cells)) > 1 and not any(map(is_number, cells)):
+        cells = [row[column] for column in self._numeric_columns(self.sample[1:])]
+        words = sum(map(self._is_text, cells))
+        is_wordy = words > 1 or (words and not re.search(r"\d", "".join(row)))
+        if (is_wordy and not any(map(is_number, cells))) or (cells and set(row) <= {"", "-"}):
             raise FormatError(
-                f"{self.path}, line {self._first_line}: {cells[:6]} stands above columns of numbers, so it "
+                f"{self.path}, line {self._first_line}: {row[:6]} stands above columns of numbers, so it "
                 f"looks like units or a second header. Leave a line out with skip_lines=[{self._first_line}]."
             )
 
@@ -198,7 +206,9 @@ class TextTable:
             table = arrow.read_csv(
                 pa.BufferReader(body),
                 arrow.ReadOptions(column_names=names, block_size=min(len(body) + 1, 1 << 28)),
-                arrow.ParseOptions(delimiter=self.delimiter, quote_char=self._quotes and '"', newlines_in_values=self._quotes),
+                arrow.ParseOptions(
+                    delimiter=self.delimiter, quote_char=self._quotes and '"', newlines_in_values=self._quotes
+                ),
                 arrow.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
             )
         except pa.ArrowException as error:
@@ -212,14 +222,16 @@ class TextTable:
     def _named(self, head: Row | None, columns: list[Any]) -> tuple[list[str], list[Any]]:
         pc = import_extra("pyarrow.compute", "tables")
         given = [unicodedata.normalize("NFC", cell) for cell in head.cells] if head else [""] * self._width
-        while (
-            len(given) > 1 and not given[-1] and not pc.any(pc.not_equal(columns[len(given) - 1], "")).as_py()
-        ):
-            given.pop()
+        # Stray separators leave unnamed, empty columns. Without a header only the last ones can go.
+        stray = {
+            n for n, name in enumerate(given) if not name and not pc.any(pc.not_equal(columns[n], "")).as_py()
+        }
+        kept = [number for number in range(self._width) if number not in stray] or [0]
+        kept = kept if head else list(range(kept[-1] + 1))
         # JAX sorts a dict's keys, so numbers are padded to keep the columns in order.
-        digits, names = len(str(len(given) - 1)), {}
-        for number, name in enumerate(given):
-            name = name or f"column_{number:0{digits}}"
+        digits, names = len(str(kept[-1])), {}
+        for number in kept:
+            name = given[number] or f"column_{number:0{digits}}"
             while name in names:
                 name += f"_{number}"
             names[name] = columns[number]

@@ -16,10 +16,11 @@ from jaxflow.io.opening import warn
 
 #: What marks a gap among numbers or dates, in any letter case. In a column of text these are text.
 GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "-", ".", "\\n")
-_NUMBERS = {
-    mark: rf"(?i)^[+-]?(((\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
-    for mark, group in (".,", ",.")
-}
+_WHOLE = r"\d+|[1-9]\d{0,2}([GROUP]\d{3})+"
+_NUMBER = rf"(?i)^[+-]?((({_WHOLE})([MARK]\d*)?|[MARK]\d+)(e[+-]?\d+)?|inf|infinity)$"
+_NUMBERS = {mark: _NUMBER.replace("MARK", mark).replace("GROUP", group) for mark, group in (".,", ",.")}
+# Typeset numbers: full-width digits, a true minus sign, and no-break spaces between thousands.
+_TYPESET = str.maketrans("０１２３４５６７８９．－−", "0123456789.--", "\xa0\u2009\u202f")
 _PATTERNS = {mark: re.compile(pattern, re.ASCII) for mark, pattern in _NUMBERS.items()}
 _DAYS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
@@ -30,7 +31,7 @@ _DATE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4})([ T][\
 
 
 def is_number(cell: str) -> bool:
-    return any(pattern.match(cell) for pattern in _PATTERNS.values())
+    return any(pattern.match(cell.translate(_TYPESET)) for pattern in _PATTERNS.values())
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
@@ -60,6 +61,8 @@ class TextColumn:
         is_gap = pc.is_in(pc.ascii_lower(self.cells), pa.array(GAPS, pa.large_string()))
         #: The cells, null at the gaps.
         self.values = pc.if_else(is_gap, None, self.cells)
+        if pc.any(pc.match_substring_regex(self.values, f"[{''.join(map(chr, _TYPESET))}]")).as_py():
+            self.values = self._mapped(self.values, lambda text: text.translate(_TYPESET))
 
     def typed(self, dtype: np.dtype | None) -> Any:
         """An Arrow array of `dtype`, or else of the type that the cells show."""
@@ -123,9 +126,12 @@ class TextColumn:
         if self.pc.all(self.pc.string_is_ascii(self.cells)).as_py() is not False:
             return self.cells
         # An accent may be typed as one character or as two, and must not make two categories.
-        coded = self.cells.dictionary_encode()
-        composed = [unicodedata.normalize("NFC", text) for text in coded.dictionary.to_pylist()]
-        return self.pa.array(composed, self.pa.large_string()).take(coded.indices)
+        return self._mapped(self.cells, lambda text: unicodedata.normalize("NFC", text))
+
+    def _mapped(self, cells: Any, change: Callable[[str], str]) -> Any:
+        coded = cells.dictionary_encode()
+        changed = self.pa.array(map(change, coded.dictionary.to_pylist()), self.pa.large_string())
+        return changed.take(coded.indices)
 
     def _matches(self, pattern: str) -> np.ndarray:
         return (
@@ -139,7 +145,7 @@ class TextColumn:
         if not self.decimal_is_stated and not (fits.all() and self.decimal):
             other = ",."[mark == ","]
             has_commas = self.pc.match_substring(self.values, ",").fill_null(False)
-            if mark == "," or self.pc.any(has_commas).as_py():
+            if not fits.all() or self.pc.any(has_commas).as_py():
                 also = self._matches(_NUMBERS[other])
                 if fits.all() and also.all():
                     raise self._error(

@@ -155,7 +155,7 @@ def _pieces(path: PathLike) -> Iterator[bytes]:
                 raise FormatError(
                     f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text."
                 )
-            yield (text + rest).encode(errors="surrogateescape")
+            yield (text + rest).replace("\xa0", " ").encode(errors="surrogateescape")
 
 
 def _parse(

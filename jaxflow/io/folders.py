@@ -62,7 +62,7 @@ def labelled_files(
     if not paths:
         raise MissingFileError(
             f"{directory} has no {', '.join(suffixes)} files in class subfolders. "
-            f"It needs a subfolder for each class, as in {as_path(directory) / 'cats' / '1'}{next(iter(suffixes))}."
+            f"It needs a subfolder for each class, as in cats/1{next(iter(suffixes))}."
         )
     if skipped:
         warn(f"{directory}: {len(skipped)} file(s) of other types were skipped, such as {skipped[0]}.")

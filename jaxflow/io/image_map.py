@@ -21,7 +21,7 @@ from jaxflow.io.folders import FileColumn
 from jaxflow.io.images import ImageDecoder
 from jaxflow.io.opening import as_path, open_text
 
-_LABEL = re.compile(r"\d{1,9}(\.0*)?", re.ASCII)
+_LABEL = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?", re.ASCII)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}={0,2}")
 _IN_ARCHIVE = re.compile(r"(.*?\.zip)@/(.*)", re.IGNORECASE)
 # A location is a path, or has two parts around a NUL, which no path holds.
@@ -64,11 +64,14 @@ def map_entries(
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
-            place, cells = f"{path}, line {number}", [cell.strip() for cell in line.strip().split("\t")]
+            place, cells = (
+                f"{path}, line {number}",
+                [cell.strip().strip('"') for cell in line.strip().split("\t")],
+            )
             source, label = cells[1:3] if len(cells) > 2 else [*cells, ""][:2]
             if _LABEL.fullmatch(source) and _BASE64.fullmatch(label):
                 location, label = f"{place}{_INLINE}{label}", source
-            elif _LABEL.fullmatch(label) and "\0" not in source:
+            elif _LABEL.fullmatch(label) and float(label).is_integer() and "\0" not in source:
                 source = re.sub(r"\\+", "/", source)
                 archived = _IN_ARCHIVE.fullmatch(source)
                 location = _find(archived[1] if archived else source, folder)

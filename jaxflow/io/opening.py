@@ -65,9 +65,12 @@ def open_bytes(path: PathLike) -> Iterator[Any]:
 @contextlib.contextmanager
 def open_text(path: PathLike, encoding: str = "utf-8-sig", **options: Any) -> Iterator[TextIO]:
     """A file's text. Unless `newline` says otherwise, every kind of line end reads as LF."""
-    with open_bytes(path) as file, decoding_errors(path, encoding):
-        with io.TextIOWrapper(file, encoding, **options) as text:
-            yield text
+    with (
+        open_bytes(path) as file,
+        decoding_errors(path, encoding),
+        io.TextIOWrapper(file, encoding, **options) as text,
+    ):
+        yield text
 
 
 @contextlib.contextmanager

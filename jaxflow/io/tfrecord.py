@@ -238,7 +238,7 @@ class _Features(Column):
         for name, spec in specs.items():
             if not isinstance(spec, Spec) or spec.dtype.kind not in _KINDS or {None, 0} & {*spec.shape[1:]}:
                 raise UsageError(
-                    f"Feature {name!r} needs a jf.Spec of numbers, bytes or str in which only the first size "
+                    f"Feature {name!r} needs a jf.Spec of numbers, bytes or str whose first size alone "
                     f'may be None, such as jf.Spec((), "int64"), not {spec!r}.'
                 )
             self.specs[name] = RaggedSpec(spec.shape, spec.dtype) if None in spec.shape else spec

@@ -61,6 +61,8 @@ class Resumer:
         state = from_named(fresh, arrays, "state")
         if _is_fit(state):
             state = state.replace(seed=fresh.seed, opt_state=self._optimizer_state(fresh, state, info))
+            if not any(name.startswith("state.ema") for name in arrays):
+                state = state.replace(ema=from_named(fresh.ema, arrays, "state.model.params"))
         stepper.state = training.place.put(state, like=fresh)
         training.epoch, training.history = info["epoch"], decode(info["history"], arrays)
         training.steps_before = training.saved_at = info["step"]

@@ -14,12 +14,12 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, TraceError, UsageError
-from jaxflow.data.feed import Feed, Segment
 from jaxflow.train.callbacks.callback import Callback
 from jaxflow.train.checkpoint import Checkpoint, as_checkpoint
-from jaxflow.train.cursor import Cursor, as_batches
+from jaxflow.train.cursor import as_batches
 from jaxflow.train.model import Model
-from jaxflow.train.program import Program, shapes_of
+from jaxflow.train.program import shapes_of
+from jaxflow.train.stacked import OutOfStep, StackedCursor, StackedProgram, stack, unstack
 from jaxflow.train.state import Run
 from jaxflow.train.totals import Scores, Totals
 from jaxflow.train.trainer import Trainer, _test_inputs
@@ -71,7 +71,7 @@ def sweep(
         group = points[start : start + size]
         try:
             runs += together.fit(group)
-        except _OutOfStep:
+        except OutOfStep:
             for _, same_seed in itertools.groupby(group, key=lambda point: point[0]):
                 runs += together.fit(list(same_seed))
     return runs
@@ -138,8 +138,8 @@ class _Together:
         trainer, _ = _make(make, *point)
         self.make, self.settings = make, Settings(**settings)
         self.batches, self.table = as_batches(data, batch_size, shuffle), trainer._class_weights(class_weight)
-        self.training = _Vectorised(self._train, trainer._metrics, 0)
-        testing = _Vectorised(self._test, trainer._metrics, None)
+        self.training = StackedProgram(self._train, trainer._metrics, 0)
+        testing = StackedProgram(self._test, trainer._metrics, None)
         self.check = trainer._validation(self.batches, validation_data, batch_size, validation_steps, testing)
 
     def fit(self, points: list[Point]) -> list[Run]:
@@ -157,15 +157,15 @@ class _Together:
             self.training,
             fixed=lambda seed, epoch: grid,
             validate=self.check and (lambda run: self.check.validate((grid, run.stepper.state), run)),  # type: ignore[union-attr]
-            cursor=functools.partial(_Cursors, seeds),
+            cursor=functools.partial(StackedCursor, seeds),
         )
-        leaves = _stack(leaves)
+        leaves = stack(leaves)
         training = Training(job, leaves, self.batches, self.settings)
         del leaves
         whole = training.run()
         epoch = jax.device_put(np.int32(training.epoch))
         runs = []
-        for lane, (structure, own) in enumerate(zip(structures, _unstack(whole.state), strict=True)):
+        for lane, (structure, own) in enumerate(zip(structures, unstack(whole.state), strict=True)):
             history = {name: [values[lane] for values in epochs] for name, epochs in whole.history.items()}
             position = training.position and {
                 **training.position,
@@ -194,84 +194,3 @@ class _Together:
     def _test(self, nothing: Any, totals: Any, batch: Any, fixed: Any) -> tuple[Any, Totals, Scores]:
         trainer, state = self._rebuild(*fixed)
         return trainer._testing.advance(nothing, totals, batch, _test_inputs(state))
-
-
-class _Vectorised(Program):
-    """A program whose state and totals have a leading axis of runs. Each figure is a list."""
-
-    def __init__(self, advance: Any, metrics: Mapping[str, Any], batch_axis: int | None) -> None:
-        self.advance = jax.vmap(advance, (0, 0, batch_axis, 0))  # type: ignore[method-assign]
-        super().__init__(advance, metrics)
-
-    def result(self, totals: Totals) -> dict[str, Any]:
-        totals = jax.device_get(totals)
-        lanes = [jax.tree.map(lambda leaf, n=n: leaf[n], totals) for n in range(len(totals.steps))]
-        figures = [Program.result(self, lane) for lane in lanes]
-        return {name: [lane[name] for lane in figures] for name in figures[0]}
-
-
-@jax.jit
-def _stack(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
-
-
-@jax.jit
-def _unstack(leaves: list[Any]) -> list[Any]:
-    return [[leaf[lane] for leaf in leaves] for lane in range(len(leaves[0]))]
-
-
-class _OutOfStep(Exception):
-    """The seeds' batches differ in number or shape, as after a random filter."""
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _StackedBatches:
-    """The batches of several seeds, which share the dataset's arrays. `lanes` has each run's seed's index."""
-
-    first: Any
-    owns: list[Any]
-    lanes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-
-    def at(self, index: Any) -> Any:
-        batches = jax.vmap(lambda own: self.first.replace(own=own).at(index))(self.owns)
-        if self.lanes == tuple(range(len(self.lanes))):
-            return batches
-        return jax.tree.map(lambda leaf: leaf[np.array(self.lanes)], batches)
-
-
-class _Feeds:
-    """A feed for each seed, read in step."""
-
-    def __init__(self, feeds: dict[int, Feed], seeds: list[int]) -> None:
-        self.feeds, self.lanes = feeds, tuple(map(list(feeds).index, seeds))
-
-    def next(self, limit: int) -> Segment | None:
-        segments = [feed.next(limit) for feed in self.feeds.values()]
-        if not any(segments):
-            return None
-        first, *others = (s and (s.start, s.stop, jax.tree.flatten(shapes_of(s.batches))) for s in segments)
-        if any(other != first for other in others):
-            raise _OutOfStep
-        batches, start, stop = segments[0]  # type: ignore[misc]
-        owns = _stack([segment.batches.own for segment in segments if segment])
-        return Segment(_StackedBatches(batches, owns, self.lanes), start, stop)
-
-    def get_state(self) -> Any:
-        return {seed: feed.get_state() for seed, feed in self.feeds.items()}
-
-    def close(self) -> None:
-        for feed in self.feeds.values():
-            feed.close()
-
-
-class _Cursors(Cursor):
-    def __init__(self, seeds: list[int], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.seeds = seeds
-
-    def _open(self, number: int) -> _Feeds:
-        feeds = {
-            s: Feed(self.data, seed=s, epoch=number, steps=self.steps) for s in dict.fromkeys(self.seeds)
-        }
-        return _Feeds(feeds, self.seeds)

@@ -61,6 +61,7 @@ class Trainer:
         self._metrics = dict(metrics or {})
         self._training = Program(self._train_step, self._metrics)
         self._testing = Program(self._test_step, self._metrics)
+        self._identities: dict[Any, tuple[Any, Any]] = {}
 
     def fit(
         self,
@@ -280,17 +281,18 @@ class Trainer:
             )
             return value, model_state, add_scores(None, scores, self._metrics)
 
-        params = state.model.params
+        leaves, structure = jax.tree.flatten((state, batch))
+        params, shapes = state.model.params, (structure, *leaves)
+        if shapes not in self._identities:
+            self._identities[shapes] = (
+                program_identity(update, params, params),
+                program_identity(score, state.model, batch, state.step),
+            )
+        optimizer, step = self._identities[shapes]
+        weights = None if table is None else table.tolist()
         return {
-            "optimizer": {
-                "ema": self._ema and float(self._ema),
-                "program": program_identity(update, params, params),
-            },
-            "step": {
-                "metrics": sorted(self._metrics),
-                "class_weight": None if table is None else table.tolist(),
-                "program": program_identity(score, state.model, batch, state.step),
-            },
+            "optimizer": {"ema": self._ema and float(self._ema), "program": optimizer},
+            "step": {"metrics": sorted(self._metrics), "class_weight": weights, "program": step},
         }
 
 

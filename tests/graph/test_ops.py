@@ -420,6 +420,7 @@ def lists(tf, raw, x, order):
             [raw.TensorListStack(input_handle=h, **shape, **floats), raw.TensorListLength(input_handle=h)]
             for h in made
         ],
+        raw.TensorListElementShape(input_handle=whole, shape_type=tf.int32),
         raw.TensorListGetItem(input_handle=whole, index=order[0], **shape, **floats),
         raw.TensorListGather(input_handle=whole, indices=order, **shape, **floats),
         raw.TensorListConcatV2(input_handle=whole, leading_dims=tf.zeros([0], tf.int64), **shape, **floats),

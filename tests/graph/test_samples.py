@@ -62,7 +62,7 @@ def test_a_published_classifier_predicts_splits_and_fine_tunes(samples, tmp_path
     assert len(spread.addressable_shards) == 4 and spread.addressable_shards[0].data.shape == (2, 10)
     close(spread[:2], logits)
 
-    labels = np.tile((logits.argmax(1) + [1, 2]) % 10, 4)
+    labels = np.tile((logits.argmax(1) + np.array([1, 2])) % 10, 4)
     trainer = jf.Trainer(optax.adam(0.02), optax.softmax_cross_entropy_with_integer_labels)
     run = trainer.fit(graph.as_model(trainable="fully_connect_2/*"), (x, labels), epochs=60, verbose=0)
     tuned = graph.replace(params=run.model.params)

@@ -32,7 +32,17 @@ def read(path, **options):
         CLEAN.replace("1.5", '"1,5"').replace("2.25", '"2,25"'),
         CLEAN.replace("Bo b,", '"Bo b", "').replace("2.25", '2.25"'),
         "\ufeff" + CLEAN.rstrip(),
-        *(title + CLEAN for title in ("Sizes\n", "Sizes,,\n,,\n", "# a, b\n", "Made,2024\nBy,me\n\n", "Made,2024,\n", "sep=,\n")),
+        *(
+            title + CLEAN
+            for title in (
+                "Sizes\n",
+                "Sizes,,\n,,\n",
+                "# a, b\n",
+                "Made,2024\nBy,me\n\n",
+                "Made,2024,\n",
+                "sep=,\n",
+            )
+        ),
         f"```csv\n{CLEAN}```\n",
         gzip.compress(CLEAN.encode()),
     ],
@@ -59,11 +69,16 @@ def test_tables_as_people_save_them(file_of, text):
         (["1.234", "2.000"], {}, [1.234, 2]),
         (["1,234", "2,000"], {"decimal": ","}, [1.234, 2]),
         (["1e3", "-inf", ".5"], {}, [1000, -np.inf, 0.5]),
+        (["１２", "−3", "1\xa0000"], {}, [12, -3, 1000]),
+        (["530.101", "5.290.409"], {}, [530101, 5290409]),
         (["True", "false"], {}, [True, False]),
         (["1", "2"], {"dtypes": {"x": str}}, ["1", "2"]),
         (["e\u0301", "é"], {}, ["é", "é"]),
         (['"a;""b""\nc"', "5' 3\""], {}, ['a;"b"\nc', "5' 3\""]),
-        *(([day, ""], {}, [datetime.date(2024, 1, 31), None]) for day in ("2024-01-31", "31/01/2024", "1/31/2024", "31 Jan 2024")),
+        *(
+            ([day, ""], {}, [datetime.date(2024, 1, 31), None])
+            for day in ("2024-01-31", "31/01/2024", "1/31/2024", "31 Jan 2024")
+        ),
         (["01/02/2024"], {"date_format": "%d/%m/%Y"}, [datetime.date(2024, 2, 1)]),
         (["2024-01-31T10:00:00+02:00"], {}, [datetime.datetime(2024, 1, 31, 8)]),
     ],
@@ -100,6 +115,8 @@ def test_doubtful_columns_are_kept_and_named_unless_unused(file_of, cells, messa
         (CLEAN + '"Di,1,2\nEd,1,2\n', {}, "line 5: a quote"),
         (CLEAN + "Total,0.75,12\n", {}, r"skip_lines=\[5\]"),
         (CLEAN.replace("\n", "\n,cm,pcs\n", 1), {}, r"skip_lines=\[2\]"),
+        (CLEAN.replace("\n", "\n,-,-\n", 1), {}, r"skip_lines=\[2\]"),
+        ("1,#DIV/0!,3\n4,5,6\n", {}, "header=True"),
         ("land,2019,2020\nA,1,2\n", {}, "header=True"),
         ("a\né\n".encode("cp1252"), {}, "encoding="),
         (CLEAN, {"dtypes": {"name": float}}, "line 2.*'Ann'"),
@@ -118,10 +135,19 @@ def test_layout_options(file_of):
     assert read(file_of(CLEAN), names=["a", "b", "c"], columns="c") == {"c": [3, 4, 5]}
     assert read(file_of("1 2\n  3   4\n")) == {"column_0": [1, 3], "column_1": [2, 4]}
     assert read(file_of("a,b\nc,d\n"), header=False) == {"column_0": ["a", "c"], "column_1": ["b", "d"]}
+    for title in ("Report,\n,\n", "# Made: today\n"):
+        assert read(file_of(f"{title}a,1\nb,2\nc,3\n")) == {
+            "column_0": ["a", "b", "c"],
+            "column_1": [1, 2, 3],
+        }
+    assert read(file_of(",a,\n0,x,\n1,y,\n")) == {"column_0": [0, 1], "a": ["x", "y"]}
     assert read(file_of("a,a\n1,2\n")) == {"a": [1], "a_1": [2]}
     assert read(file_of("a,b\n")) == {"a": [], "b": []}
     assert read(file_of("a\né\n".encode("utf-16")), encoding="utf-16") == {"a": ["é"]}
-    assert read([file_of("a,b\n1,x\n", "1"), file_of("B;A\ny;2.5\n", "2")]) == {"a": [1, 2.5], "b": ["x", "y"]}
+    assert read([file_of("a,b\n1,x\n", "1"), file_of("B;A\ny;2.5\n", "2")]) == {
+        "a": [1, 2.5],
+        "b": ["x", "y"],
+    }
     assert read(file_of(f"a,b\n{'x ' * 100_000}y,1\n"))["b"] == [1]
     with pytest.raises(jf.ArgumentError, match="'size'"):
         read(file_of(CLEAN), columns=["weight"])
@@ -157,7 +183,9 @@ def test_samples(samples, name, options, shape, gaps, numeric, total):
     table = jf.io.read_csv(samples / "csv" / name, **options).to_arrays()
     numbers = [column for column in table.values() if column.dtype.kind in "if"]
     assert (len(numbers[0]), len(table)) == shape
-    assert sum(value == "" or value != value for column in table.values() for value in column.tolist()) == gaps
+    assert (
+        sum(value == "" or value != value for column in table.values() for value in column.tolist()) == gaps
+    )
     assert (len(numbers), sum(map(np.nansum, numbers))) == (numeric, pytest.approx(total))
 
 

@@ -59,7 +59,10 @@ def test_grammar(file_of, text, streams, expected):
         ("|a 1-2\n", [A], "'1-2'"),
         ("|a 1:1\n", [A], "sparse=True"),
         ("|s 3:1\n", [S], "index 3"),
-        *((f"|s {pairs}\n", [S], "index:value") for pairs in ("1", "1 2", "1: 2", "1:2:0 1", "-1:2", "0.5:1", ":")),
+        *(
+            (f"|s {pairs}\n", [S], "index:value")
+            for pairs in ("1", "1 2", "1: 2", "1:2:0 1", "-1:2", "0.5:1", ":")
+        ),
         ("0 |b 1\n0 |b 2\n", [Stream("b", 1, sequence=False)], "sequence=False"),
     ],
 )
@@ -121,7 +124,10 @@ def test_pieces_join_and_lines_are_counted_across_them(file_of, monkeypatch):
 
 def test_numbers_are_pythons(file_of):
     draw = np.random.default_rng(0)
-    words = [*map(str, range(11_000)), *map(str, draw.normal(size=2000) * 10.0 ** draw.integers(-30, 30, 2000))]
+    words = [
+        *map(str, range(11_000)),
+        *map(str, draw.normal(size=2000) * 10.0 ** draw.integers(-30, 30, 2000)),
+    ]
     found = read(file_of("|a " + " ".join(words)), [Stream("a", len(words))], dtype="float64")
     assert found == [[[[float(word) for word in words]]]]
 
@@ -133,7 +139,11 @@ def test_written_files_read_back(tmp_path, name):
     data = {"a": jf.Ragged.from_list(rows), "s": [2, 0, 1], "t": np.float32([[0, 0.1], [0, 0], [3, 0]])}
     streams = [A, S, Stream("t", 2, True, "alias")]
     jf.io.write_ctf(tmp_path / name, data, streams)
-    expected = [[row.tolist() for row in rows], np.eye(3)[[2, 0, 1], None].tolist(), data["t"][:, None].tolist()]
+    expected = [
+        [row.tolist() for row in rows],
+        np.eye(3)[[2, 0, 1], None].tolist(),
+        data["t"][:, None].tolist(),
+    ]
     assert read(tmp_path / name, streams) == expected
 
 
@@ -160,17 +170,30 @@ def test_fuzzed_files_raise_only_jaxflow_errors(file_of, mutations):
 
 # For each stream: its name, dim, whether it is sparse, its samples, its longest, and a sum to check.
 SAMPLES = {
-    "Test-3Classes_cntk_text.txt": (500, ("features", 2, 0, 500, 1, 2971.7236), ("labels", 3, 0, 500, 1, 995)),
+    "Test-3Classes_cntk_text.txt": (
+        500,
+        ("features", 2, 0, 500, 1, 2971.7236),
+        ("labels", 3, 0, 500, 1, 995),
+    ),
     "digits_cntk_text.txt": (20, ("features", 784, 0, 20, 1, 1.5123234e9), ("labels", 10, 0, 20, 1, 30)),
     "sequence_classification.ctf": (1247, ("x", 2000, 1, 5433, 13, 1406234), ("y", 5, 0, 1247, 1, 2259)),
     "cmudict-0.7b.test.ctf": (105, ("S0", 69, 1, 1002, 17, 11163), ("S1", 69, 1, 915, 16, 33190)),
-    "ref_data_with_escape_sequences.txt": (3, ("F0", 100, 1, 9, 3, -1.1870813e9), ("F1", 3, 0, 4, 2, 220.61491)),
+    "ref_data_with_escape_sequences.txt": (
+        3,
+        ("F0", 100, 1, 9, 3, -1.1870813e9),
+        ("F1", 3, 0, 4, 2, 220.61491),
+    ),
     "empty_samples.txt": (3, ("F0", 10, 0, 6, 2, -3.8559001e21), ("F1", 10, 1, 5, 2, 35.08611)),
     "missing_trailing_newline.txt": (1, ("features", 1, 0, 3, 3, 6)),
     "contains_blank_lines.txt": (2, ("features", 1, 0, 2, 1, 3)),
     "duplicate_inputs.txt": (1, ("F1", 1, 0, 1, 1, 1), ("F2", 1, 0, 2, 2, 5)),
     "50x20_jagged_sequences_dense.txt": (50, ("F0", 3, 0, 508, 19, 19.27093)),
-    "3x5_MI_sparse.txt": (3, ("F0", 2, 1, 15, 5, -51618969), ("F1", 20, 1, 15, 5, -1.1676341e10), ("F2", 200, 1, 15, 5, -1.6595293e14)),
+    "3x5_MI_sparse.txt": (
+        3,
+        ("F0", 2, 1, 15, 5, -51618969),
+        ("F1", 20, 1, 15, 5, -1.1676341e10),
+        ("F2", 200, 1, 15, 5, -1.6595293e14),
+    ),
     "5x10_and_5x5_jagged.txt": (5, ("F0", 10, 0, 25, 7, -8.5571369e10), ("F1", 5, 0, 30, 10, 1.5478783e16)),
     "iris_mldataset_train": (130, ("NumFeatures", 4, 0, 130, 1, 3690.5), ("species", 3, 0, 130, 1, 265)),
     "iris_mldataset_valid": (20, ("NumFeatures", 4, 0, 20, 1, 513.9), ("species", 3, 0, 20, 1, 35)),

@@ -12,7 +12,9 @@ def write_set(folder, name="{part}-{role}-idx{rank}-ubyte", test="t10k", sizes=(
     images = np.arange(24, dtype=np.uint8).reshape(4, 2, 3)
     for part in ("train", test):
         jf.io.write_idx(folder / name.format(part=part, role="images", rank=3), images[: sizes[0]])
-        jf.io.write_idx(folder / name.format(part=part, role="labels", rank=1), np.arange(sizes[1], dtype="u1"))
+        jf.io.write_idx(
+            folder / name.format(part=part, role="labels", rank=1), np.arange(sizes[1], dtype="u1")
+        )
     return images
 
 
@@ -53,7 +55,11 @@ def test_samples(samples, name, shape, total):
 
 @pytest.mark.parametrize(
     "name, test",
-    [("{part}-{role}-idx{rank}-ubyte.gz", "t10k"), ("{part}-{role}.idx{rank}-ubyte", "t10k"), ("k_{part}_{role}", "TEST")],
+    [
+        ("{part}-{role}-idx{rank}-ubyte.gz", "t10k"),
+        ("{part}-{role}.idx{rank}-ubyte", "t10k"),
+        ("k_{part}_{role}", "TEST"),
+    ],
 )
 def test_file_name_spellings(tmp_path, name, test):
     images = write_set(tmp_path, name, test)

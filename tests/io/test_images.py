@@ -36,7 +36,11 @@ def test_samples(samples, name, shape, total):
     assert (image.shape, image.dtype) == ((*shape, 3), np.uint8)
     assert image.sum() == pytest.approx(total, rel=0.01 * name.endswith("jpg"))
     for channels in (1, 4):
-        assert jf.io.decode_image(samples / "images" / name, channels, image_size=(5, 7)).shape == (5, 7, channels)
+        assert jf.io.decode_image(samples / "images" / name, channels, image_size=(5, 7)).shape == (
+            5,
+            7,
+            channels,
+        )
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF"])
@@ -53,7 +57,10 @@ def test_resizing():
     cropped = jf.io.decode_image(encoded(PIXELS), image_size=6, crop_to_aspect_ratio=True)
     np.testing.assert_array_equal(cropped, PIXELS[:, 1:7])
     ramp = np.add.outer(np.arange(101), np.arange(150)).astype(np.uint8)
-    small = [jf.io.decode_image(encoded(ramp, kind), 1, image_size=(10, 12)).astype(int) for kind in ("PNG", "JPEG")]
+    small = [
+        jf.io.decode_image(encoded(ramp, kind), 1, image_size=(10, 12)).astype(int)
+        for kind in ("PNG", "JPEG")
+    ]
     assert np.abs(small[0] - small[1]).max() <= 3
 
 
@@ -82,12 +89,29 @@ def test_folders(file_of, tmp_path):
     assert [images.shape for images, _ in data.ignore_errors().batch(8)] == [(2, 4, 4, 3)]
 
 
-@pytest.mark.parametrize("name", ["ImageReaderSimple", "ImageAndTextReaderSimple", "ImageReaderZip", "Base64ImageReaderSimple", "ImageReader3Dots"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ImageReaderSimple",
+        "ImageAndTextReaderSimple",
+        "ImageReaderZip",
+        "Base64ImageReaderSimple",
+        "ImageReader3Dots",
+    ],
+)
 def test_sample_maps(samples, name):
-    images, labels = jf.io.read_image_map(samples / "image-map" / f"{name}_map.txt", num_classes=4).batch(4).take(1).as_numpy_iterator().__next__()
+    images, labels = (
+        jf.io.read_image_map(samples / "image-map" / f"{name}_map.txt", num_classes=4)
+        .batch(4)
+        .take(1)
+        .as_numpy_iterator()
+        .__next__()
+    )
     assert labels.tolist() == ([0, 3] if "Dots" in name else [0, 1, 2, 3])
     assert images.shape[1:] == (8, 4, 3)
-    np.testing.assert_allclose(images[:, 0, 0].astype(int), np.array([BLACK, BLUE, GREEN, RED])[labels], atol=2)
+    np.testing.assert_allclose(
+        images[:, 0, 0].astype(int), np.array([BLACK, BLUE, GREEN, RED])[labels], atol=2
+    )
 
 
 def test_a_label_out_of_range_names_its_line(samples):
@@ -99,7 +123,10 @@ def test_maps_as_people_write_them(file_of, tmp_path, monkeypatch):
     file_of(encoded(PIXELS), "maps/my images/a@2x.png")
     file_of(encoded(PIXELS[:1]), "here.png")
     monkeypatch.chdir(tmp_path)
-    path = file_of("\ufeffmy images\\\\a@2x.png\t1\r\n\r\nhere.png\t2 \r\nk\t...\\my images/a@2x.png\t3\tmore", "maps/map")
+    path = file_of(
+        "\ufeffmy images\\\\a@2x.png\t1\r\n\r\nhere.png\t2 \r\nk\t...\\my images/a@2x.png\t3\tmore",
+        "maps/map",
+    )
     data = jf.io.read_image_map(path)
     monkeypatch.chdir("/")
     assert [(len(image), label) for image, label in data.as_numpy_iterator()] == [(6, 1), (1, 2), (6, 3)]

@@ -51,7 +51,11 @@ def test_folders(file_of, tmp_path):
     assert found == [("neg/3.txt", 0), ("pos/1.txt", 1), ("pos/deep/2.TXT", 1)]
     file_of("", "neg/notes.doc")
     with pytest.warns(jf.io.DataWarning, match="notes.doc"):
-        assert jf.io.read_text_folder(tmp_path, class_names=["pos", "neg"]).to_arrays()[1].tolist() == [0, 0, 1]
+        assert jf.io.read_text_folder(tmp_path, class_names=["pos", "neg"]).to_arrays()[1].tolist() == [
+            0,
+            0,
+            1,
+        ]
 
 
 def test_a_cache_notices_a_changed_file(file_of, tmp_path):

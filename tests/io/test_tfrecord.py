@@ -32,10 +32,16 @@ def example(features, packed=True):
             return field(0x0A, b"".join(field(0x0A, value) for value in values))
         is_float = isinstance(values[0], float)
         items = [struct.pack("<f", value) if is_float else varint(value) for value in values]
-        body = field(0x0A, b"".join(items)) if packed else b"".join((b"\x0d" if is_float else b"\x08") + i for i in items)
+        body = (
+            field(0x0A, b"".join(items))
+            if packed
+            else b"".join((b"\x0d" if is_float else b"\x08") + i for i in items)
+        )
         return field(0x12 if is_float else 0x1A, body)
 
-    entries = (field(0x0A, field(0x0A, name.encode()) + field(0x12, feature(v))) for name, v in features.items())
+    entries = (
+        field(0x0A, field(0x0A, name.encode()) + field(0x12, feature(v))) for name, v in features.items()
+    )
     return field(0x0A, b"".join(entries))
 
 
@@ -49,14 +55,19 @@ def framed(*payloads):
 
 def rows(*arguments, **options):
     data = jf.io.read_tfrecord(*arguments, **options).as_numpy_iterator()
-    return [{name: np.asarray(v, object if isinstance(v, bytes) else None).tolist() for name, v in row.items()} for row in data]
+    return [
+        {name: np.asarray(v, object if isinstance(v, bytes) else None).tolist() for name, v in row.items()}
+        for row in data
+    ]
 
 
 def random_records(count):
     draw = np.random.default_rng(0)
     for _ in range(count):
         record = {
-            "ints": (draw.integers(-(2**63), 2**63, size := draw.integers(4)) >> draw.integers(64, size=size)).tolist(),
+            "ints": (
+                draw.integers(-(2**63), 2**63, size := draw.integers(4)) >> draw.integers(64, size=size)
+            ).tolist(),
             "floats": draw.normal(size=draw.integers(50)).astype("f4").tolist(),
             "bytes": [draw.bytes(draw.integers(200)) for _ in range(draw.integers(3))],
         }
@@ -88,14 +99,25 @@ def test_a_length_that_looks_like_gzip(file_of):
 
 
 def test_declared_features(file_of):
-    path = file_of(framed(example({"m": [1, 2, 3, 4], "t": ["é".encode()], "f": [1.0], "n": [300]}), example({"m": [5] * 4})))
+    path = file_of(
+        framed(
+            example({"m": [1, 2, 3, 4], "t": ["é".encode()], "f": [1.0], "n": [300]}), example({"m": [5] * 4})
+        )
+    )
     features = {"m": Spec((2, 2), "int32"), "t": Spec((), str), "f": Spec((), "float32"), "n": Spec((), int)}
     np.testing.assert_equal(
         rows(path, features, defaults={"t": "none", "n": -1}),
-        [{"m": [[1, 2], [3, 4]], "t": "é", "f": 1, "n": 300}, {"m": [[5, 5], [5, 5]], "t": "none", "f": np.nan, "n": -1}],
+        [
+            {"m": [[1, 2], [3, 4]], "t": "é", "f": 1, "n": 300},
+            {"m": [[5, 5], [5, 5]], "t": "none", "f": np.nan, "n": -1},
+        ],
     )
     assert rows(path, ["n"]) == [{"n": [300]}, {"n": []}]
-    for spec, message in [(Spec((), int), "record 1.*defaults"), (Spec((None,), "uint8"), "300"), (Spec((), float), "holds int64")]:
+    for spec, message in [
+        (Spec((), int), "record 1.*defaults"),
+        (Spec((None,), "uint8"), "300"),
+        (Spec((), float), "holds int64"),
+    ]:
         with pytest.raises(jf.FormatError, match=message):
             rows(path, {"n": spec})
     with pytest.raises(jf.ArgumentError, match="'f', 'm'"):
@@ -136,7 +158,9 @@ def test_fuzzed_messages_read_alike_one_by_one_and_together(file_of, mutations, 
     record = {"a": [1, -1, 300], "b": [0.5, 2.0], "c": [b"xy", b""]}
     outcomes = set()
     for packed in (True, False):
-        for payload in mutations(example(record, packed), 150, b"\x00\x01\x02\x08\x0a\x0d\x12\x1a\x7f\x80\xff"):
+        for payload in mutations(
+            example(record, packed), 150, b"\x00\x01\x02\x08\x0a\x0d\x12\x1a\x7f\x80\xff"
+        ):
             path = file_of(framed(payload))
             outcomes.add(found := outcome(path, 1))
             assert found == outcome(path, 1000)
@@ -157,8 +181,22 @@ def test_fuzzed_files_raise_only_jaxflow_errors(file_of, mutations):
 @pytest.mark.parametrize(
     "name, count, size, figures",
     [
-        ("penguin-00000-of-00001.gz", 234, 31824, {"body_mass_g": (234, 98.94444434), "culmen_depth_mm": (234, 109.1190477), "species": (234, 224)}),
-        ("taxi-00000-of-00012.gz", 424, 213472, {"company": (293, 7488), "dropoff_census_tract": (306, 5.211607179e12), "dropoff_longitude": (411, -36027.20605)}),
+        (
+            "penguin-00000-of-00001.gz",
+            234,
+            31824,
+            {"body_mass_g": (234, 98.94444434), "culmen_depth_mm": (234, 109.1190477), "species": (234, 224)},
+        ),
+        (
+            "taxi-00000-of-00012.gz",
+            424,
+            213472,
+            {
+                "company": (293, 7488),
+                "dropoff_census_tract": (306, 5.211607179e12),
+                "dropoff_longitude": (411, -36027.20605),
+            },
+        ),
         ("mnist.tfrecord", 10, 31870, {"image_class": (10, 46), "image_floats": (7840, -2843.698039)}),
         ("not_examples.tfrecord", 2, 125, {}),
     ],

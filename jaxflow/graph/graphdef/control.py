@@ -34,8 +34,8 @@ class Body:
 class Call(Step):
     """A call of a library function."""
 
-    def __init__(self, node: Node, body: Body) -> None:
-        super().__init__(node, node.inputs, [body.plan])
+    def __init__(self, node: Node, inputs: Sequence[Tensor], body: Body) -> None:
+        super().__init__(node, inputs, [body.plan])
         self.body = body
 
     def compute(self, context: Context, args: list[Any]) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """A graph's nodes, with their attributes and constants as Python and NumPy values."""
 
 import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,6 +88,17 @@ class Graph:
         while (node := self.nodes[tensor[0]]).op in ("Identity", "LoopCond") and node.inputs:
             tensor = node.inputs[0]
         return tensor
+
+    def reached_from(self, tensors: Iterable[Tensor], stops: Collection[Tensor] = ()) -> dict[str, set[int]]:
+        """The outputs of each node that `tensors` may depend on, short of `stops`."""
+        reached: dict[str, set[int]] = {}
+        pending = list(tensors)
+        while pending:
+            name, port = tensor = pending.pop()
+            if tensor not in stops:
+                pending += () if name in reached else self.nodes[name].inputs
+                reached.setdefault(name, set()).add(port)
+        return reached
 
 
 def tensor_name(tensor: Tensor) -> str:

@@ -25,6 +25,8 @@ from jaxflow.graph.program import Place
 
 _INPUT_OPS = (*PLACEHOLDERS, "PlaceholderWithDefault")
 _NO_RESULT = ("Const", "NoOp", "Assert", *_INPUT_OPS)
+# Building a loop leaves some of these unread.
+_LEFTOVERS = ("TensorArrayV3", "TensorListReserve", "TensorListFromTensor", "EmptyTensorList")
 # Before this producer version, a placeholder's empty shape meant an unknown one.
 _SCALAR_SHAPES_SINCE = 22
 
@@ -40,10 +42,8 @@ class GraphProgram:
         self._plans: dict[Any, Plan] = {}
         self.outputs = tuple(self._names(outputs) if outputs is not None else self._unread())
         if inputs is None:
-            inputs = [name for name, node in self._nodes.items() if node.op in PLACEHOLDERS]
-            if outputs is not None:
-                read = self._plan(tuple(map(self._tensor, self.outputs)), frozenset()).inputs
-                inputs = [name for name in inputs if (name, 0) in read]
+            read = file.graph.reached_from(map(self._tensor, self.outputs))
+            inputs = [name for name, node in self._nodes.items() if node.op in PLACEHOLDERS and name in read]
         self.inputs = {name: self._spec(self._tensor(name)) for name in self._names(inputs)}
 
     def run(
@@ -108,7 +108,8 @@ class GraphProgram:
         return [
             name
             for name, node in self._nodes.items()
-            if name not in read and node.op not in _NO_RESULT and not self._planner.is_internal(node)
+            if name not in read
+            and not (node.op in _NO_RESULT or node.op in _LEFTOVERS or self._planner.frames.is_internal(node))
         ]
 
     def _names(self, names: str | Sequence[str]) -> list[str]:

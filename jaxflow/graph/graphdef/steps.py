@@ -38,6 +38,12 @@ class Step:
     def __init__(self, node: Node, inputs: Sequence[Tensor], plans: Sequence["Plan"] = ()) -> None:
         self.node, self.inputs, self.plans = node, tuple(inputs), tuple(plans)
         self.outputs: dict[Tensor, int] = {}
+        # Which result each tensor is, where that is not its output number.
+        self.positions: dict[Tensor, int] = {}
+
+    def want(self, tensor: Tensor) -> None:
+        """Make `tensor` one of its outputs."""
+        self.outputs[tensor] = self.positions.get(tensor, tensor[1])
 
     @property
     def suits_host(self) -> bool:

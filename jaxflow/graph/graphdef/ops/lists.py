@@ -153,6 +153,11 @@ def _length(items: TensorList) -> Any:
     return sizes([items.length], np.int32)[0]
 
 
+def _item_shape(items: TensorList, dtype: Any) -> Any:
+    shape = items.item_shape() or items.declared_shape
+    return np.array(-1, dtype) if shape is None else sizes(shape, dtype)
+
+
 def _concat(items: TensorList) -> Any:
     parts = [items.read(index) for index in range(items.length)]
     return _joined("concatenate", parts), np.array([part.shape[0] for part in parts], np.int64)
@@ -199,6 +204,7 @@ OPS = {
     "TensorListScatterIntoExistingList": _op(lambda node, items, rows, at: items.scatter(at, rows)),
     "TensorListConcatV2": _op(lambda node, items, *shapes: _concat(items), (), ("tensor", "lengths")),
     "TensorListLength": _op(lambda node, items: _length(items)),
+    "TensorListElementShape": _op(lambda node, items: _item_shape(items, node["shape_type"])),
     "TensorListResize": _op(lambda node, items, length: items.resized(length), (1,)),
     "TensorListPushBack": _op(
         lambda node, items, item: items.resized(items.length + 1).write(items.length, item)
