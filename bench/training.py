@@ -1,141 +1,342 @@
-"""What the training engine costs: each case beside its baseline, interleaved in one process.
+"""Training and evaluating the reference models. Every pass is one epoch, which returns its mean loss."""
 
-python bench/training.py [mlp] [checkpoint] [evaluate] [cnn] [sweep]
-"""
-
-import argparse
-import os
-import statistics
+import functools
+import itertools
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-import jaxflow as jf
+from bench.augment import jax_batch
+from bench.in_memory import jaxflow_dataset, usual_tf_data
+from bench.inputs import BATCH, Rows, count_rows, load_rows, save_fashion
+from bench.work import Bound, Contender, Faster, Pass, Work, faster, within
 
-LOSS, SGD = optax.softmax_cross_entropy_with_integer_labels, optax.sgd(0.05)
-SIZES = [784, 128, 256, 10]
+LOSS, RATE = optax.softmax_cross_entropy_with_integer_labels, 0.05
+SIZES, CNN_BATCH, EPOCHS_PER_CHECKPOINTED_FIT = [784, 128, 256, 10], 35, 3
 
 
-def trainer_with(optimizer):
-    return jf.Trainer(optimizer, LOSS, {"accuracy": jf.metrics.Accuracy()})
+def load_scaled(folder: Path) -> Rows:
+    images, labels = load_rows(folder)
+    return Rows(images * np.float32(1 / 255), labels)
 
 
-def hand_written_step(model):
-    def step(params, batch):
-        loss, gradients = jax.value_and_grad(lambda p: LOSS(model.replace(params=p)(batch[0]), batch[1]).mean())(params)
-        return optax.apply_updates(params, SGD.update(gradients, SGD.init(params))[0]), loss
+def _model(kind: str) -> Any:
+    import jaxflow as jf
+
+    return jf.models.mlp(SIZES) if kind == "mlp" else jf.models.cnn((28, 28), 10)
+
+
+def _trainer(rate: Any = RATE) -> Any:
+    import jaxflow as jf
+
+    return jf.Trainer(optax.sgd(rate), LOSS, {"accuracy": jf.metrics.Accuracy()})
+
+
+def _fitting(kind: str, data: Any, epochs: int = 1, options: Callable[[], Any] = dict) -> Pass:
+    trainer, model = _trainer(), _model(kind)
+    return lambda seed: trainer.fit(model, data, epochs=epochs, seed=seed, **options()).history["loss"][-1]
+
+
+def _batches(rows: Rows, size: int) -> Any:
+    import jaxflow as jf
+
+    return jf.Dataset.from_tensor_slices(*rows).shuffle().batch(size)
+
+
+def jaxflow_mlp(rows: Rows) -> Pass:
+    """With a metric, progress lines and three callbacks."""
+    from jaxflow import callbacks
+
+    folder = tempfile.TemporaryDirectory()
+    return _fitting(
+        "mlp",
+        _batches(rows, 32),
+        options=lambda: {
+            "callbacks": [
+                callbacks.EarlyStopping("loss", restore_best_weights=True),
+                callbacks.TerminateOnNaN(),
+                callbacks.CSVLogger(Path(folder.name, "log.csv")),
+            ]
+        },
+    )
+
+
+def jaxflow_checkpointed(rows: Rows, saves: bool) -> Pass:
+    import jaxflow as jf
+
+    folder = tempfile.TemporaryDirectory()
+    return _fitting(
+        "mlp",
+        _batches(rows, 32),
+        EPOCHS_PER_CHECKPOINTED_FIT,
+        lambda: {"checkpoint": jf.Checkpoint(tempfile.mkdtemp(dir=folder.name)) if saves else None},
+    )
+
+
+def _step(model: Any) -> Any:
+    def step(params: Any, batch: Any) -> Any:
+        loss, gradients = jax.value_and_grad(
+            lambda p: LOSS(model.replace(params=p)(batch[0]), batch[1]).mean()
+        )(params)
+        return jax.tree.map(lambda param, gradient: param - RATE * gradient, params, gradients), loss
 
     return step
 
 
-def in_batches(arrays, size):
-    return jax.device_put([array[: len(array) // size * size].reshape(-1, size, *array.shape[1:]) for array in arrays])
+def _stacked(rows: Rows, size: int) -> list[np.ndarray]:
+    return [column[: len(column) // size * size].reshape(-1, size, *column.shape[1:]) for column in rows]
 
 
-def mlp(x, y, folder):
-    """An epoch with metrics, progress and callbacks, against a scan over ready batches."""
-    model, trainer, ready = jf.models.mlp(SIZES), trainer_with(SGD), in_batches((x, y), 32)
-    scan = jax.jit(lambda params, batches: jax.lax.scan(hand_written_step(model), params, batches))
-    data = jf.Dataset.from_tensor_slices(x, y).shuffle().batch(32)
-    callbacks = [
-        jf.callbacks.EarlyStopping("loss", restore_best_weights=True),
-        jf.callbacks.TerminateOnNaN(),
-        jf.callbacks.CSVLogger(folder / "log.csv"),
-    ]
-    return 1.1, lambda: trainer.fit(model, data, callbacks=callbacks).state, lambda: scan(model.params, ready)
+def ready_scan(rows: Rows) -> Pass:
+    model, ready = _model("mlp"), jax.device_put(_stacked(rows, 32))
+    scan = jax.jit(lambda params, batches: jax.lax.scan(_step(model), params, batches))
+    return lambda epoch: np.mean(scan(model.params, ready)[1])
 
 
-def checkpoint(x, y, folder):
-    """Three epochs with a checkpoint after each, against none."""
-    model, trainer = jf.models.mlp(SIZES), trainer_with(SGD)
-    data = jf.Dataset.from_tensor_slices(x, y).shuffle().batch(32)
+def gathering_scan(rows: Rows, size: int, change: Any = lambda key, images: images) -> Pass:
+    model, rows = _model("mlp"), jax.device_put(rows)
 
-    def fit(checkpoint=None):
-        return trainer.fit(model, data, epochs=3, checkpoint=checkpoint, verbose=0).state
+    @jax.jit
+    def scan(params: Any, rows: Rows, epoch: Any) -> Any:
+        order_key, key = jax.random.split(jax.random.key(epoch))
+        order = jax.random.permutation(order_key, len(rows.labels)).reshape(-1, size)
 
-    return 1.05, lambda: fit(jf.Checkpoint(tempfile.mkdtemp(dir=folder))), fit
+        def step(params: Any, item: Any) -> Any:
+            some, key = item
+            return _step(model)(params, (change(key, rows.images[some]), rows.labels[some]))
 
+        return jax.lax.scan(step, params, (order, jax.random.split(key, len(order))))
 
-def evaluate(x, y, folder):
-    """Loss and accuracy of arrays at the default batch size, against Keras on JAX."""
-    os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-
-    model, trainer, x, y = jf.models.mlp(SIZES), trainer_with(SGD), x[:10_000], y[:10_000]
-    layers = [keras.layers.Dense(size, "relu" if size != SIZES[-1] else None) for size in SIZES[1:]]
-    peer = keras.Sequential([keras.Input((28, 28)), keras.layers.Flatten(), *layers])
-    peer.set_weights([np.asarray(layer[name]) for layer in model.params for name in ("kernel", "bias")])
-    peer.compile(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
-    cases = lambda: trainer.evaluate(model, (x, y), verbose=0), lambda: peer.evaluate(x, y, verbose=0)
-    np.testing.assert_allclose(list(cases[0]().values()), cases[1](), rtol=1e-3)
-    return 1 / 3, *cases
+    return lambda epoch: np.mean(scan(model.params, rows, epoch)[1])
 
 
-def cnn(x, y, folder):
-    """200 steps of the CNN, against a Python loop of jitted steps over ready batches."""
-    model, trainer, x, y = jf.models.cnn((28, 28), 10), trainer_with(SGD), x[:7000], y[:7000]
-    data = jf.Dataset.from_tensor_slices(x, y).shuffle().batch(35)
-    step, ready = jax.jit(hand_written_step(model)), list(zip(*in_batches((x, y), 35), strict=True))
+def jitted_cnn_steps(rows: Rows) -> Pass:
+    model, ready = _model("cnn"), jax.device_put(list(zip(*_stacked(rows, CNN_BATCH), strict=True)))
+    step = jax.jit(_step(model))
 
-    def by_hand():
-        params = model.params
+    def run(epoch: int) -> Any:
+        params, losses = model.params, []
         for batch in ready:
-            params, _ = step(params, batch)
-        return params
+            params, loss = step(params, batch)
+            losses.append(loss)
+        return np.mean(jax.device_get(losses))
 
-    return 1.05, lambda: trainer.fit(model, data, verbose=0).state, by_hand
-
-
-def sweep(x, y, folder):
-    """Eight small models, against eight calls of fit. Compilation is included."""
-    data = jf.Dataset.from_tensor_slices(x[:6400], y[:6400]).shuffle().batch(32)
-    seeds, rates = [0, 1], [0.01, 0.02, 0.05, 0.1]
-
-    def make(seed, rate):
-        return trainer_with(optax.sgd(rate)), jf.models.mlp([784, 32, 10], seed=seed)
-
-    def together():
-        runs = jf.sweep(make, data, seeds=seeds, hyperparams={"rate": rates}, epochs=3, verbose=0)
-        return [run.state for run in runs]
-
-    def apart():
-        made = [(seed, *make(seed, rate)) for seed in seeds for rate in rates]
-        return [trainer.fit(model, data, seed=seed, epochs=3, verbose=0).state for seed, trainer, model in made]
-
-    return 1 / 1.5, together, apart
+    return run
 
 
-def main():
-    cases = {case.__name__: case for case in (mlp, checkpoint, evaluate, cnn, sweep)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases), help=f"any of {', '.join(cases)}")
-    parser.add_argument("--rows", type=int, default=60_000)
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--cpu-time", action="store_true", help="measure CPU time, for a busy machine")
-    args = parser.parse_args()
-    clock = time.process_time if args.cpu_time else time.perf_counter
-    rng = np.random.default_rng(0)
-    x, y = rng.random((args.rows, 28, 28), np.float32), rng.integers(0, 10, args.rows, np.int32)
+def _keras_model(kind: str, steps: int = 1) -> Any:
+    import keras
+    from keras import layers
 
-    for name in args.cases:
-        with tempfile.TemporaryDirectory() as folder:
-            target, *pair = cases[name](x, y, Path(folder))
-            times = [[], []]
-            for _ in range(args.repeats + 1):
-                for taken, work in zip(times, pair, strict=True):
-                    start = clock()
-                    jax.block_until_ready(work())
-                    taken.append(clock() - start)
-        ours, theirs = (
-            f"{statistics.median(t[1:]):.3f} s ({min(t[1:]):.3f} to {max(t[1:]):.3f}, first {t[0]:.2f})" for t in times
-        )
-        ratio = statistics.median(times[0][1:]) / statistics.median(times[1][1:])
-        print(f"{name}: {ratio:.2f}× the baseline's time (target {target:.2f}×); {ours} against {theirs}", flush=True)
+    if kind == "mlp":
+        front = [layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(256, "relu")]
+    else:
+        front = [layers.Reshape((28, 28, 1))]
+        for width in (16, 32):
+            front += [layers.Conv2D(width, 3, padding="same", activation="relu"), layers.MaxPooling2D()]
+        front += [layers.Flatten(), layers.Dense(128, "relu")]
+    model = keras.Sequential([keras.Input((28, 28)), *front, layers.Dense(10)])
+    model.set_weights(
+        [np.asarray(layer[name]) for layer in _model(kind).params for name in ("kernel", "bias")]
+    )
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(RATE), loss, metrics=["accuracy"], steps_per_execution=steps)
+    return model
 
 
-if __name__ == "__main__":
-    main()
+def keras_fit(rows: Rows, kind: str, size: int, steps: int = 1) -> Pass:
+    model = _keras_model(kind, steps)
+    return lambda epoch: model.fit(*rows, batch_size=size, verbose=0).history["loss"][0]
+
+
+def keras_fit_on_tf_data(rows: Rows) -> Pass:
+    model, data = _keras_model("mlp"), usual_tf_data(rows)
+    return lambda epoch: model.fit(data, shuffle=False, verbose=0).history["loss"][0]
+
+
+def _keras(backend: str, build: Any, *more: str, **arguments: Any) -> Contender:
+    needs = backend, *more, "keras", "jaxflow"
+    return Contender(functools.partial(build, **arguments), needs, (("KERAS_BACKEND", backend),))
+
+
+def torch_fit(rows: Rows, kind: str, size: int) -> Pass:
+    import torch
+    from torch import nn
+
+    if kind == "mlp":
+        front = [nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 256)]
+    else:
+        front = [nn.Unflatten(1, (1, 28))]
+        for before, after in itertools.pairwise((1, 16, 32)):
+            front += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()]
+        front += [nn.Flatten(), nn.Linear(7 * 7 * 32, 128)]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = nn.Sequential(*front, nn.ReLU(), nn.Linear(front[-1].out_features, 10)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    data = torch.utils.data.TensorDataset(torch.from_numpy(rows.images), torch.from_numpy(rows.labels).long())
+    loader = torch.utils.data.DataLoader(data, size, shuffle=True)
+
+    def run(epoch: int) -> float:
+        total = torch.zeros((), device=device)
+        for images, labels in loader:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
+            loss.backward()
+            optimizer.step()
+            total += loss.detach()
+        return total.item() / len(loader)
+
+    return run
+
+
+def check_learned(rows: Any, losses: list[Any]) -> None:
+    """The loss of guessing is 2.3. A run of a few steps need only stay near that."""
+    assert 0 < np.min(losses) <= np.max(losses) < (1.6 if len(rows.labels) > 10_000 else 2.6), losses
+
+
+def jaxflow_evaluate(rows: Rows) -> Pass:
+    trainer, model = _trainer(), _model("mlp")
+    return lambda epoch: list(trainer.evaluate(model, tuple(rows)).values())
+
+
+def keras_evaluate(rows: Rows) -> Pass:
+    model = _keras_model("mlp")
+    return lambda epoch: model.evaluate(*rows, verbose=0)
+
+
+def check_scores(rows: Rows, results: list[Any]) -> None:
+    logits = _model("mlp")(rows.images)
+    expected = LOSS(logits, rows.labels).mean(), (logits.argmax(1) == rows.labels).mean()
+    np.testing.assert_allclose(results, [expected] * len(results), rtol=1e-2)
+
+
+SEEDS, RATES, SWEEP_EPOCHS = [0, 1], [0.02, 0.05, 0.1, 0.2], 3
+
+
+def _small_model(seed: Any, rate: Any) -> Any:
+    import jaxflow as jf
+
+    return _trainer(rate), jf.models.mlp([784, 32, 10], seed=seed)
+
+
+def one_sweep(rows: Rows) -> Pass:
+    import jaxflow as jf
+
+    sweep = functools.partial(jf.sweep, _small_model, _batches(rows, 32), epochs=SWEEP_EPOCHS, verbose=0)
+    return lambda _: [run.history["loss"][-1] for run in sweep(seeds=SEEDS, hyperparams={"rate": RATES})]
+
+
+def separate_fits(rows: Rows) -> Pass:
+    data = _batches(rows, 32)
+
+    def fit(seed: int, rate: float) -> float:
+        trainer, model = _small_model(seed, rate)
+        return trainer.fit(model, data, seed=seed, epochs=SWEEP_EPOCHS, verbose=0).history["loss"][-1]
+
+    return lambda _: list(itertools.starmap(fit, itertools.product(SEEDS, RATES)))
+
+
+def _ours(build: Any, **arguments: Any) -> Contender:
+    return Contender(functools.partial(build, **arguments), ("jaxflow",))
+
+
+def _torch(kind: str, size: int) -> Contender:
+    return Contender(functools.partial(torch_fit, kind=kind, size=size), ("torch",))
+
+
+def _work(title: str, share: float, contenders: Any, *targets: Faster | Bound, **changes: Any) -> Work:
+    usual: dict[str, Any] = {"load": load_scaled, "count": count_rows, "check": check_learned}
+    return Work(
+        title,
+        "images",
+        lambda folder, scale: save_fashion(folder, scale * share),
+        contenders=contenders,
+        targets=list(targets),
+        **usual | changes,
+    )
+
+
+_TUNED_KERAS = {
+    f"Keras on JAX, {steps} steps": _keras("jax", keras_fit, kind="mlp", size=32, steps=steps)
+    for steps in (16, 208)
+}
+WORKS = {
+    "mlp": _work(
+        "An epoch of the MLP, batch 32",
+        1,
+        {
+            "jaxflow": _ours(jaxflow_mlp),
+            "JAX by hand": _ours(gathering_scan, size=32),
+            "Keras on JAX": _keras("jax", keras_fit, kind="mlp", size=32),
+            **_TUNED_KERAS,
+            "Keras on TensorFlow": _keras("tensorflow", keras_fit, kind="mlp", size=32),
+            "PyTorch": _torch("mlp", 32),
+            "floor": _ours(ready_scan),
+        },
+        faster(2, "Keras on JAX"),
+        faster(1, *_TUNED_KERAS),
+        faster(3, "PyTorch"),
+        within(1.1, "JAX by hand"),
+        within(1.05, "floor"),
+        Bound("later compilations", most=0),
+    ),
+    "mlp-flip": _work(
+        "An epoch of the MLP with shuffle and flip, batch 128",
+        1,
+        {
+            "jaxflow": _ours(lambda rows: _fitting("mlp", jaxflow_dataset(rows))),
+            "JAX by hand": _ours(gathering_scan, size=BATCH, change=jax_batch),
+            "Keras on JAX": _keras("jax", keras_fit_on_tf_data, "tensorflow"),
+            "Keras on TensorFlow": _keras("tensorflow", keras_fit_on_tf_data),
+        },
+        faster(7, "Keras on JAX", "Keras on TensorFlow"),
+        load=load_rows,
+    ),
+    "cnn": _work(
+        "Steps of the CNN, batch 35",
+        0.15,
+        {
+            "jaxflow": _ours(lambda rows: _fitting("cnn", _batches(rows, CNN_BATCH))),
+            "JAX by hand": _ours(jitted_cnn_steps),
+            "Keras on JAX": _keras("jax", keras_fit, kind="cnn", size=CNN_BATCH),
+            "Keras on TensorFlow": _keras("tensorflow", keras_fit, kind="cnn", size=CNN_BATCH),
+            "PyTorch": _torch("cnn", CNN_BATCH),
+        },
+        within(1.05, "JAX by hand"),
+    ),
+    "checkpoint": _work(
+        "Three epochs of the MLP, with a checkpoint after each",
+        1,
+        {
+            "jaxflow": _ours(jaxflow_checkpointed, saves=True),
+            "no checkpoints": _ours(jaxflow_checkpointed, saves=False),
+        },
+        within(1.05, "no checkpoints"),
+        count=lambda rows: count_rows(rows) * EPOCHS_PER_CHECKPOINTED_FIT,
+        grows=False,
+    ),
+    "evaluate": _work(
+        "Evaluating the MLP on arrays",
+        1 / 6,
+        {
+            "jaxflow": _ours(jaxflow_evaluate),
+            "Keras on JAX": _keras("jax", keras_evaluate),
+            "Keras on TensorFlow": _keras("tensorflow", keras_evaluate),
+        },
+        faster(3, "Keras on JAX"),
+        check=check_scores,
+    ),
+    "sweep": _work(
+        "Eight small models for three epochs, compilation included",
+        1 / 6,
+        {"jaxflow": _ours(one_sweep), "eight fits": _ours(separate_fits)},
+        faster(1.5, "eight fits"),
+        count=lambda rows: count_rows(rows) * len(SEEDS) * len(RATES) * SWEEP_EPOCHS,
+        cold=True,
+    ),
+}

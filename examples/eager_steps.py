@@ -25,4 +25,6 @@ for batch in batches.take(3 if args.quick else 20):
     gradients = trainer.gradients(state, batch)
     norms = ", ".join(f"{jnp.linalg.norm(layer['kernel']):.3f}" for layer in gradients)
     state, logs = trainer.step(state, batch)
-    print(f"step {state.step}: loss {logs['loss']:.3f}, accuracy {logs['accuracy']:.2f}, gradient norms {norms}")
+    print(
+        f"step {state.step}: loss {logs['loss']:.3f}, accuracy {logs['accuracy']:.2f}, gradient norms {norms}"
+    )

@@ -19,11 +19,21 @@ import jaxflow as jf
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = [found.name for found in pkgutil.walk_packages(jf.__path__, "jaxflow.") if "__main__" not in found.name]
+MODULES = [
+    found.name for found in pkgutil.walk_packages(jf.__path__, "jaxflow.") if "__main__" not in found.name
+]
 
 
 def blocks(page):
     return list(re.finditer(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def can_run(code):
+    """False for code that needs Flax NNX, on a JAX release that breaks its import."""
+    try:
+        return "import nnx" not in code or bool(importlib.import_module("flax.nnx"))
+    except ImportError:
+        return False
 
 
 @pytest.mark.slow
@@ -31,7 +41,7 @@ def blocks(page):
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
-    for block in blocks(page):
+    for block in filter(lambda block: can_run(block[1]), blocks(page)):
         lines_before = "\n" * block.string.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], page, "exec"), namespace)
 
@@ -44,7 +54,9 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
 
 
 def test_docstring_examples_run(tmp_path, monkeypatch):
@@ -56,10 +68,19 @@ def test_docstring_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("[!_]*.py")), ids=lambda script: script.name)
+@pytest.mark.parametrize(
+    "script", sorted((ROOT / "examples").glob("[!_]*.py")), ids=lambda script: script.name
+)
 def test_an_example_runs(script, tmp_path):
+    if not can_run(script.read_text()):
+        pytest.skip("Flax NNX does not import on this JAX")
     environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
     done = subprocess.run(
-        [sys.executable, script, "--quick"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
+        [sys.executable, script, "--quick"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr

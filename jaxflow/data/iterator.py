@@ -90,7 +90,6 @@ class Reader:
         self.close()
 
 
-
 class DatasetIterator(Reader):
     """What `iterate` and `as_numpy_iterator` return."""
 

@@ -56,16 +56,9 @@ def _updated(old: Any, new: Any) -> Any:
 
 def flax_parts(module: Any, variables: Any, call: Call) -> Parts:
     """The function, parameters and state of an NNX or Linen module."""
-    nnx = import_extra("flax.nnx", "flax")
-    if isinstance(module, nnx.Module):
-        if variables is not None:
-            raise UsageError("An NNX module holds its own variables. Write Model.from_flax(module).")
-        graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
-        leaves, layout = jax.tree.flatten(streams)
-        shapes = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)) for leaf in leaves)
-        return _NNX(graph, layout, shapes, call), _copy(params), _copy(state)
+    # Linen comes first: it imports on JAX releases that NNX has not caught up with.
     if not isinstance(module, import_extra("flax.linen", "flax").Module):
-        raise UsageError(f"from_flax takes an NNX or Linen module, not {module!r}.")
+        return _nnx_parts(module, variables, call)
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise UsageError(
             'A Linen module needs all its variables: a dict with "params" in it.\n'
@@ -73,6 +66,18 @@ def flax_parts(module: Any, variables: Any, call: Call) -> Parts:
         )
     state = {name: tree for name, tree in variables.items() if name != "params"}
     return _Linen(module, call), _copy(variables["params"]), _copy(state)
+
+
+def _nnx_parts(module: Any, variables: Any, call: Call) -> Parts:
+    nnx = import_extra("flax.nnx", "flax")
+    if not isinstance(module, nnx.Module):
+        raise UsageError(f"from_flax takes an NNX or Linen module, not {module!r}.")
+    if variables is not None:
+        raise UsageError("An NNX module holds its own variables. Write Model.from_flax(module).")
+    graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
+    leaves, layout = jax.tree.flatten(streams)
+    shapes = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)) for leaf in leaves)
+    return _NNX(graph, layout, shapes, call), _copy(params), _copy(state)
 
 
 @dataclass(frozen=True)

@@ -245,7 +245,7 @@ def test_version_1_opens():
 
 @pytest.mark.slow
 def test_a_fresh_process_needs_no_model_code(tmp_path):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     module = nnx.Sequential(
         nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)

@@ -53,10 +53,14 @@ def shuffled(count=50, batch_size=8):
 
 
 def classifier(optimizer=None, **options):
-    return jf.Trainer(optimizer or optax.adam(0.05), cross_entropy, {"accuracy": jf.metrics.Accuracy()}, **options)
+    return jf.Trainer(
+        optimizer or optax.adam(0.05), cross_entropy, {"accuracy": jf.metrics.Accuracy()}, **options
+    )
 
 
-def plain_loop(optimizer, params, batches, loss=lambda params, x, y: cross_entropy(linear(params, x), y).mean()):
+def plain_loop(
+    optimizer, params, batches, loss=lambda params, x, y: cross_entropy(linear(params, x), y).mean()
+):
     """The parameters after each step, and each step's loss."""
 
     @jax.jit

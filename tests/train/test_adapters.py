@@ -1,10 +1,12 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import jaxflow as jf
 
@@ -20,17 +22,28 @@ def allow_rank_promotion():
         yield
 
 
-class NNXNet(nnx.Module):
-    def __init__(self, rngs):
-        self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
-        self.first = nnx.Linear(4, 4, use_bias=False, rngs=rngs)
-        self.second = nnx.Linear(4, 4, use_bias=False, rngs=rngs)
-        self.second.kernel = self.first.kernel
-        self.drop = nnx.Dropout(0.2, rngs=rngs)
+def import_nnx():
+    # NNX uses JAX's private modules, so a new JAX can break its import.
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
-    def __call__(self, x):
-        self.seen = nnx.Intermediate(x)
-        return self.drop(self.second(self.first(self.norm(x))))
+
+@functools.cache
+def nnx_class():
+    nnx = import_nnx()
+
+    class NNXNet(nnx.Module):
+        def __init__(self, rngs):
+            self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
+            self.first = nnx.Linear(4, 4, use_bias=False, rngs=rngs)
+            self.second = nnx.Linear(4, 4, use_bias=False, rngs=rngs)
+            self.second.kernel = self.first.kernel
+            self.drop = nnx.Dropout(0.2, rngs=rngs)
+
+        def __call__(self, x):
+            self.seen = nnx.Intermediate(x)
+            return self.drop(self.second(self.first(self.norm(x))))
+
+    return NNXNet
 
 
 class LinenNet(linen.Module):
@@ -69,7 +82,7 @@ def second_weight(pair):
 
 
 def from_nnx():
-    return jf.Model.from_flax(NNXNet(nnx.Rngs(0)))
+    return jf.Model.from_flax(nnx_class()(import_nnx().Rngs(0)))
 
 
 def from_linen():
@@ -142,6 +155,7 @@ def test_models_built_alike_share_compiled_programs(make):
 
 
 def test_an_nnx_module_is_not_shared_with_its_model():
+    nnx = import_nnx()
     module = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     model = jf.Model.from_flax(module)
     before = model(X)
@@ -150,13 +164,16 @@ def test_an_nnx_module_is_not_shared_with_its_model():
     np.testing.assert_array_equal(model(X), before)
 
 
-def test_call_adapts_a_signature():
-    def halves(module, x, *, key, training):
-        return module(x[:, :2], x[:, 2:])
-
+def test_call_adapts_an_nnx_signature():
+    nnx = import_nnx()
     module = nnx.LinearGeneral(2, 3, rngs=nnx.Rngs(0))
     model = jf.Model.from_flax(module, call=lambda m, x, *, key, training: m(x[:, :2]))
     np.testing.assert_allclose(model(X), module(X[:, :2]))
+
+
+def test_call_adapts_a_signature():
+    def halves(module, x, *, key, training):
+        return module(x[:, :2], x[:, 2:])
 
     class Pair(linen.Module):
         @linen.compact
@@ -198,8 +215,8 @@ def test_linen_mode_as_an_attribute():
     ("misuse", "message"),
     [
         (lambda: jf.Model.from_flax(LinenNet()), "module.init"),
-        (lambda: jf.Model.from_flax(NNXNet), "NNX or Linen"),
-        (lambda: jf.Model.from_flax(nnx.Dropout(0.1), {}), "its own variables"),
+        (lambda: jf.Model.from_flax(nnx_class()), "NNX or Linen"),
+        (lambda: jf.Model.from_flax(import_nnx().Dropout(0.1), {}), "its own variables"),
         (lambda: jf.Model.from_equinox(EquinoxNet(KEY)), "make_with_state"),
         (lambda: jf.Model.from_equinox(LinenNet()), "takes a module"),
     ],

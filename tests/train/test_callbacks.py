@@ -49,7 +49,16 @@ def test_every_hook_is_called_in_order():
     test = ["test_begin", "test_batch_begin 0", "test_batch_end 0", "test_end"]
     steps = [f"train_batch_{side} {n}" for n in range(2) for side in ("begin", "end")]
     predict = [name.replace("test", "predict") for name in test]
-    assert calls == ["train_begin", "epoch_begin 0", *steps, *test, "epoch_end 0", "train_end", *test, *predict]
+    assert calls == [
+        "train_begin",
+        "epoch_begin 0",
+        *steps,
+        *test,
+        "epoch_end 0",
+        "train_end",
+        *test,
+        *predict,
+    ]
 
 
 def test_a_batch_hook_gets_every_step_and_changes_no_bit():
@@ -67,7 +76,11 @@ def test_a_batch_hook_gets_every_step_and_changes_no_bit():
 def test_other_hooks_leave_the_chunks_whole(monkeypatch, tmp_path):
     looks, inspect = [], Stepper._inspect
     monkeypatch.setattr(Stepper, "_inspect", lambda *arguments: looks.append(inspect(*arguments)))
-    quiet = [callbacks.EarlyStopping("loss"), callbacks.TerminateOnNaN(), callbacks.CSVLogger(tmp_path / "log")]
+    quiet = [
+        callbacks.EarlyStopping("loss"),
+        callbacks.TerminateOnNaN(),
+        callbacks.CSVLogger(tmp_path / "log"),
+    ]
     assert int(fit(*quiet, data=DATA.repeat(60)).state.step) == 180
     assert len(looks) < 10
 
@@ -88,7 +101,11 @@ def test_early_stopping_restores_the_best(epochs, stopped):
     stopper = callbacks.EarlyStopping(patience=2, min_delta=0.1, restore_best_weights=True)
     for _ in range(2):
         run = fit(Script(3, 2, 1.95, np.nan, 0), stopper, epochs=epochs)
-        assert (stopper.best_epoch, stopper.stopped_epoch, len(run.history["loss"])) == (1, stopped, min(epochs, 4))
+        assert (stopper.best_epoch, stopper.stopped_epoch, len(run.history["loss"])) == (
+            1,
+            stopped,
+            min(epochs, 4),
+        )
         assert_same_bits(run.model, fit(epochs=2).model)
 
 
@@ -123,7 +140,9 @@ def test_a_nan_stops_training_at_its_step(steps_per_execution, tmp_path):
     data, stopper = jf.Dataset.from_tensor_slices(x, y).batch(8), callbacks.TerminateOnNaN()
     checkpoint = jf.Checkpoint(tmp_path, every_steps=3)
     with pytest.warns(UserWarning, match="at step 5,"):
-        run = fit(stopper, data=data, epochs=3, steps_per_execution=steps_per_execution, checkpoint=checkpoint)
+        run = fit(
+            stopper, data=data, epochs=3, steps_per_execution=steps_per_execution, checkpoint=checkpoint
+        )
     assert stopper.stopped_step == int(run.state.step) == 5
     assert np.isfinite(checkpoint.load(linear_model()).params["w"]).all()
 

@@ -35,7 +35,9 @@ TRAINER, DATA = classifier(ema=0.5), shuffled(40)
 
 def fit(folder, trainer=TRAINER, model=None, data=DATA, allow=(), **options):
     checkpoint = folder and jf.Checkpoint(folder, every_steps=2, allow_changes=allow)
-    return trainer.fit(model or noisy_model(), data, checkpoint=checkpoint, **{"epochs": 2, "verbose": 0} | options)
+    return trainer.fit(
+        model or noisy_model(), data, checkpoint=checkpoint, **{"epochs": 2, "verbose": 0} | options
+    )
 
 
 def contents(folder):
@@ -251,7 +253,10 @@ def test_an_iterator_state_fits_in_an_orbax_checkpoint(tmp_path):
         parts = {"state": ocp.args.StandardSave(state), "data": ocp.args.JsonSave(batches.get_state())}
         manager.save(1, args=ocp.args.Composite(**parts))
         manager.wait_until_finished()
-        parts = {"state": ocp.args.StandardRestore(TRAINER.init(noisy_model())), "data": ocp.args.JsonRestore()}
+        parts = {
+            "state": ocp.args.StandardRestore(TRAINER.init(noisy_model())),
+            "data": ocp.args.JsonRestore(),
+        }
         restored = manager.restore(1, args=ocp.args.Composite(**parts))
     resumed = DATA.iterate(seed=1)
     resumed.set_state(restored["data"])

@@ -37,7 +37,9 @@ def test_fit_is_the_plain_loop_and_leaves_the_model_usable():
     trail, losses = plain_loop(optax.adam(0.05), model.params, batches)
     assert_close(run.model.params, trail[-1])
     sizes = [8] * 6 + [2]
-    assert_close(run.history["loss"], [np.average(losses[:7], weights=sizes), np.average(losses[7:], weights=sizes)])
+    assert_close(
+        run.history["loss"], [np.average(losses[:7], weights=sizes), np.average(losses[7:], weights=sizes)]
+    )
     assert (int(run.state.step), int(run.state.epoch), list(run.history)) == (14, 2, ["loss", "accuracy"])
     assert_same_bits(model, linear_model())
 
@@ -66,7 +68,9 @@ def test_an_optimizer_with_a_line_search():
 
 
 def test_any_cut_into_chunks_gives_the_same_bits():
-    runs = [TRAINER.fit(noisy_model(), DATA, epochs=2, steps_per_execution=n, verbose=0) for n in (None, 1, 3)]
+    runs = [
+        TRAINER.fit(noisy_model(), DATA, epochs=2, steps_per_execution=n, verbose=0) for n in (None, 1, 3)
+    ]
     for run in runs[1:]:
         assert_same_bits((run.state, run.history), (runs[0].state, runs[0].history))
 
@@ -167,7 +171,10 @@ def test_a_generator_loses_no_batch_and_a_spent_one_stops_training():
 def test_ema_is_what_validation_and_the_run_use():
     trainer, held_out = classifier(optax.sgd(0.1), ema=0.8), blobs(20, seed=1)
     run = trainer.fit(linear_model(), DATA, validation_data=held_out, verbose=0)
-    average, (trail, _) = linear_model().params, plain_loop(optax.sgd(0.1), linear_model().params, DATA.iterate())
+    average, (trail, _) = (
+        linear_model().params,
+        plain_loop(optax.sgd(0.1), linear_model().params, DATA.iterate()),
+    )
     for params in trail:
         average = jax.tree.map(lambda mean, new: 0.8 * mean + 0.2 * new, average, params)
     assert_close(run.state.model.params, trail[-1])
@@ -215,9 +222,15 @@ def test_a_convolution_on_cpu_runs_without_a_loop_and_gives_the_plain_updates():
 
     params, trainer = jnp.ones((3, 1, 4)) * jnp.arange(3.0).reshape(3, 1, 1), classifier(optax.sgd(0.1))
     run = trainer.fit(jf.Model(convolve, params), DATA, steps_per_execution=4, verbose=0)
-    trail, _ = plain_loop(optax.sgd(0.1), params, DATA.iterate(), lambda p, x, y: cross_entropy(convolve(p, x), y).mean())
+    trail, _ = plain_loop(
+        optax.sgd(0.1), params, DATA.iterate(), lambda p, x, y: cross_entropy(convolve(p, x), y).mean()
+    )
     assert_close(run.model.params, trail[-1])
-    for model, platform, looped in [(run.model, "cpu", False), (run.model, "gpu", True), (linear_model(), "cpu", True)]:
+    for model, platform, looped in [
+        (run.model, "cpu", False),
+        (run.model, "gpu", True),
+        (linear_model(), "cpu", True),
+    ]:
         assert trainer._training.outline(trainer.init(model), blobs(8), None, platform).looped == looped
 
 
@@ -239,9 +252,14 @@ def test_a_second_fit_compiles_nothing(data, caplog):
 @pytest.mark.parametrize("mesh", [None, "auto"])
 def test_fit_makes_no_implicit_transfer(mesh, tmp_path):
     model, arrays = linear_model(), blobs(64)
-    callbacks = [jf.callbacks.EarlyStopping(patience=5, restore_best_weights=True), jf.callbacks.TerminateOnNaN()]
+    callbacks = [
+        jf.callbacks.EarlyStopping(patience=5, restore_best_weights=True),
+        jf.callbacks.TerminateOnNaN(),
+    ]
     with jax.transfer_guard("disallow"):
-        run = classifier().fit(model, arrays, epochs=2, validation_data=arrays, callbacks=callbacks, mesh=mesh)
+        run = classifier().fit(
+            model, arrays, epochs=2, validation_data=arrays, callbacks=callbacks, mesh=mesh
+        )
         scores = classifier().evaluate(run.model, arrays, mesh=mesh)
     assert scores["loss"] == min(run.history["val_loss"])
 

@@ -21,7 +21,9 @@ def read(data, passes, seed=0):
     "data",
     [
         NUMBERS.shuffle().batch(4),
-        NUMBERS.random_map(lambda key, n: n + jax.random.randint(key, (), 0, 3)).filter(lambda n: n % 3 > 0).batch(2),
+        NUMBERS.random_map(lambda key, n: n + jax.random.randint(key, (), 0, 3))
+        .filter(lambda n: n % 3 > 0)
+        .batch(2),
         NUMBERS.shuffle().host_map(lambda n: n + 1).batch(4),
     ],
     ids=["indexable", "stream", "host"],
@@ -43,14 +45,18 @@ def test_data_that_runs_out_stops_the_run_and_keeps_its_state():
     once = iter(np.arange(10).reshape(5, 2))
     with pytest.warns(UserWarning, match="ran out at step 2 of epoch 2"):
         data = jf.Dataset.from_generator(lambda: once)
-        assert seen(jf.loop(record, nothing_seen(), data, epochs=9, steps_per_epoch=3, verbose=0)) == [*range(10)]
+        assert seen(jf.loop(record, nothing_seen(), data, epochs=9, steps_per_epoch=3, verbose=0)) == [
+            *range(10)
+        ]
 
 
 def test_keys_are_fresh_for_each_seed_epoch_and_step():
     def draw(state, batch, key):
         return record(state, jax.random.randint(key, (1,), 0, 2**30), key)
 
-    first, second = (seen(jf.loop(draw, nothing_seen(), NUMBERS, epochs=2, seed=s, verbose=0)) for s in (0, 1))
+    first, second = (
+        seen(jf.loop(draw, nothing_seen(), NUMBERS, epochs=2, seed=s, verbose=0)) for s in (0, 1)
+    )
     assert len(set(first + second)) == 40
     assert seen(jf.loop(draw, nothing_seen(), NUMBERS, epochs=2, initial_epoch=1, verbose=0)) == first[10:]
 
@@ -59,7 +65,9 @@ def test_logs_are_means_over_real_examples():
     def step(state, batch, key):
         return state, {"each": batch.data, "mean": (batch.data * batch.mask).sum() / batch.mask.sum()}
 
-    run = jf.loop(step, (), NUMBERS.batch(4, pad_remainder=True), validate=lambda _: {"one": jnp.ones(())}, verbose=0)
+    run = jf.loop(
+        step, (), NUMBERS.batch(4, pad_remainder=True), validate=lambda _: {"one": jnp.ones(())}, verbose=0
+    )
     assert run.history == {"each": [4.5], "mean": [4.5], "val_one": [1.0]}
 
 
@@ -118,7 +126,9 @@ def test_a_bar_on_a_terminal(monkeypatch):
 
 def test_plot(tmp_path):
     pyplot = pytest.importorskip("matplotlib.pyplot")
-    run = jf.loop(mean, (), NUMBERS.batch(5), epochs=2, validate=lambda _: {"loss": 1, "grid": np.eye(2)}, verbose=0)
+    run = jf.loop(
+        mean, (), NUMBERS.batch(5), epochs=2, validate=lambda _: {"loss": 1, "grid": np.eye(2)}, verbose=0
+    )
     figure = run.plot(tmp_path / "curves.png", figure=run.plot(label="first"), label="second")
     (panel,) = figure.axes
     assert [line.get_label() for line in panel.lines] == ["first", "first val", "second", "second val"]

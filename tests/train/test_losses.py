@@ -34,7 +34,9 @@ def weighted(params, x, y, weight):
 def test_sample_and_class_weights():
     model = linear_model()
     run = TRAINER.fit(model, (X, Y, WEIGHT), class_weight={1: 3.0}, validation_data=(X, Y, WEIGHT), verbose=0)
-    trail, losses = plain_loop(optax.sgd(0.1), model.params, [(X, Y, WEIGHT * np.where(Y == 1, 3, 1))], weighted)
+    trail, losses = plain_loop(
+        optax.sgd(0.1), model.params, [(X, Y, WEIGHT * np.where(Y == 1, 3, 1))], weighted
+    )
     assert_close((run.model.params, run.history["loss"]), (trail[0], losses))
     assert_close(run.history["accuracy"], [np.average(np.asarray(model(X)).argmax(-1) == Y, weights=WEIGHT)])
     assert_close(run.history["val_loss"], [np.average(numpy_losses(trail[0], X, Y), weights=WEIGHT)])
@@ -77,7 +79,9 @@ def test_entries_of_weight_zero_do_no_harm():
 
 def test_padded_rows_change_nothing_and_never_reach_batch_norm():
     rows = jf.Dataset.from_tensor_slices(X, Y)
-    short, padded = (TRAINER.fit(linear_model(), rows.batch(8, pad_remainder=pad), verbose=0) for pad in (False, True))
+    short, padded = (
+        TRAINER.fit(linear_model(), rows.batch(8, pad_remainder=pad), verbose=0) for pad in (False, True)
+    )
     assert_close((padded.model, padded.history), (short.model, short.history))
     with pytest.raises(jf.UsageError, match="pad_remainder"):
         TRAINER.fit(noisy_model(), rows.batch(8, pad_remainder=True))
@@ -95,7 +99,10 @@ def test_several_inputs_and_outputs():
     trainer = jf.Trainer(optax.sgd(0.1), losses, {"accuracy": jf.metrics.Accuracy(output="kind")})
     data = ({"a": X / 2, "b": X / 2}, {"kind": Y, "size": X[:, 0]}, {"kind": WEIGHT, "size": np.ones(12)})
     outputs = np.asarray(linear(model.params, X))
-    kind, size = np.average(numpy_losses(model.params, X, Y), weights=WEIGHT), np.mean((outputs[:, 0] - X[:, 0]) ** 2)
+    kind, size = (
+        np.average(numpy_losses(model.params, X, Y), weights=WEIGHT),
+        np.mean((outputs[:, 0] - X[:, 0]) ** 2),
+    )
     accuracy = np.average(outputs.argmax(-1) == Y, weights=WEIGHT)
     expected = {"loss": kind + size, "kind_loss": kind, "size_loss": size, "accuracy": accuracy}
     assert trainer.evaluate(model, data, batch_size=5, verbose=0) == pytest.approx(expected)
@@ -174,7 +181,10 @@ def test_binary_labels_are_checked_and_counts_are_not_labels():
         (lambda: TRAINER.fit(linear_model(), (X, Y), class_weight={3: 1.0}), "label 3"),
         (lambda: TRAINER.fit(linear_model(), (X, Y), class_weight={0: -1.0}), "negative"),
         (lambda: TRAINER.fit(linear_model(), (X, Y), class_weight=[1, 2]), "dict"),
-        (lambda: jf.Trainer(optax.sgd(0.1), objective=lambda *a, **k: 0.0).fit(linear_model(), X), "loss, model"),
+        (
+            lambda: jf.Trainer(optax.sgd(0.1), objective=lambda *a, **k: 0.0).fit(linear_model(), X),
+            "loss, model",
+        ),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -60,7 +60,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("metric", "outputs", "targets", "expected"), CASES, ids=[repr(c[0]) for c in CASES])
+@pytest.mark.parametrize(
+    ("metric", "outputs", "targets", "expected"), CASES, ids=[type(c[0]).__name__ for c in CASES]
+)
 def test_equals_scikit_learn_however_the_examples_arrive(metric, outputs, targets, expected):
     update = jax.jit(metric.update)
 

@@ -46,7 +46,9 @@ def test_the_batch_is_split_among_the_devices():
     shards = []
 
     def step(state, batch, key):
-        jax.debug.inspect_array_sharding(batch, callback=lambda found: shards.append(found.shard_shape(batch.shape)))
+        jax.debug.inspect_array_sharding(
+            batch, callback=lambda found: shards.append(found.shard_shape(batch.shape))
+        )
         return state + batch.sum(), {}
 
     assert jf.loop(step, 0, jf.Dataset.range(16).batch(8), mesh="auto", verbose=0).state == 120

@@ -80,7 +80,10 @@ def run_together(count, folder, source, stop_at=0):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(started("shared", folder, source, stop_at, port, count, n)) for n in range(count)]
+        processes = [
+            stack.enter_context(started("shared", folder, source, stop_at, port, count, n))
+            for n in range(count)
+        ]
         return [process.communicate(timeout=300)[0] for process in processes]
 
 

@@ -4,7 +4,15 @@ import optax
 import pytest
 
 import jaxflow as jf
-from tests.train.cases import assert_close, assert_same_bits, blobs, classifier, cross_entropy, jitter, shuffled
+from tests.train.cases import (
+    assert_close,
+    assert_same_bits,
+    blobs,
+    classifier,
+    cross_entropy,
+    jitter,
+    shuffled,
+)
 
 DATA = shuffled(20)
 
@@ -13,7 +21,9 @@ def make(seed, rate=0.1, keep=0.8):
     def apply(params, state, x, *, key, training):
         return (x * jax.random.bernoulli(key, keep, x.shape) if training else x) @ params, state
 
-    return classifier(optax.sgd(rate)), jf.Model.stateful(apply, jax.random.normal(jax.random.key(seed), (4, 3)), ())
+    return classifier(optax.sgd(rate)), jf.Model.stateful(
+        apply, jax.random.normal(jax.random.key(seed), (4, 3)), ()
+    )
 
 
 def assert_matches_fit(run, data=DATA, **options):
@@ -27,7 +37,9 @@ def test_each_run_matches_its_fit_and_a_nan_stays_in_its_run():
     options = {"epochs": 2, "validation_data": blobs(9, 1), "class_weight": {0: 2.0}}
     grid = {"rate": [0.1, np.nan], "keep": [0.5, 0.9]}
     runs = jf.sweep(make, DATA, seeds=[3, 5], hyperparams=grid, verbose=0, **options)
-    assert [(run.seed, run.hyperparams["keep"]) for run in runs] == [(s, k) for s in (3, 5) for k in (0.5, 0.9) * 2]
+    assert [(run.seed, run.hyperparams["keep"]) for run in runs] == [
+        (s, k) for s in (3, 5) for k in (0.5, 0.9) * 2
+    ]
     assert [np.isnan(run.history["val_loss"][-1]) for run in runs] == [False, False, True, True] * 2
     assert_matches_fit(runs[1], **options)
     assert_matches_fit(runs[4], **options)
@@ -38,7 +50,12 @@ def test_groups_and_carrying_on(capsys):
     runs = jf.sweep(make, data, seeds=range(4), max_parallel=2, steps_per_epoch=2)
     assert capsys.readouterr().out.count(" to ") == 4
     trainer, model = make(3)
-    rest = trainer.fit(runs[3].state.replace(model=model.replace(params=runs[3].model.params)), data, epochs=2, steps_per_epoch=2)
+    rest = trainer.fit(
+        runs[3].state.replace(model=model.replace(params=runs[3].model.params)),
+        data,
+        epochs=2,
+        steps_per_epoch=2,
+    )
     assert_close(rest.state, trainer.fit(model, data, seed=3, epochs=2, steps_per_epoch=2).state)
 
 
@@ -62,7 +79,12 @@ def test_callbacks_and_checkpoints_are_each_runs_own(tmp_path):
 
     options = {"seeds": [0, 1], "hyperparams": {"rate": [0.1]}, "verbose": 0}
     runs = jf.sweep(make, blobs(8), callbacks=callbacks, checkpoint=jf.Checkpoint(tmp_path), **options)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0.csv", "1.csv", "seed=0,rate=0.1", "seed=1,rate=0.1"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "0.csv",
+        "1.csv",
+        "seed=0,rate=0.1",
+        "seed=1,rate=0.1",
+    ]
     assert_same_bits(jf.Checkpoint(tmp_path / "seed=1,rate=0.1").load(make(0)[1]), runs[1].model)
     with pytest.raises(jf.ArgumentError, match="overwrite"):
         jf.sweep(make, DATA, callbacks=callbacks(0, 0), **options)

@@ -25,7 +25,9 @@ def long_run(folder):
             jax.debug.callback(step_taken, step + 1)
         return cases.cross_entropy(outputs, batch[1]), model, {"accuracy": (outputs, batch[1])}
 
-    trainer = jf.Trainer(cases.optax.adam(0.01), metrics={"accuracy": jf.metrics.Accuracy()}, objective=objective)
+    trainer = jf.Trainer(
+        cases.optax.adam(0.01), metrics={"accuracy": jf.metrics.Accuracy()}, objective=objective
+    )
     return trainer.fit(
         cases.noisy_model(),
         cases.shuffled(1003),
@@ -65,9 +67,16 @@ def shared_run(folder, source, stop_at, port, count, index):
 
     x, y = cases.blobs(64)
     if source == "host":
-        rows = jf.Dataset.from_source(Rows(), element_spec=(jf.Spec((4,), "float32"), jf.Spec((), "int32"))).shuffle()
+        rows = jf.Dataset.from_source(
+            Rows(), element_spec=(jf.Spec((4,), "float32"), jf.Spec((), "int32"))
+        ).shuffle()
     else:
-        rows = jf.Dataset.from_tensor_slices(x, y).shuffle().random_map(cases.jitter).filter(lambda x, y: x[0] > -0.5)
+        rows = (
+            jf.Dataset.from_tensor_slices(x, y)
+            .shuffle()
+            .random_map(cases.jitter)
+            .filter(lambda x, y: x[0] > -0.5)
+        )
     return cases.classifier().fit(
         cases.noisy_model(),
         rows.batch(8),
@@ -82,4 +91,7 @@ def shared_run(folder, source, stop_at, port, count, index):
 
 if __name__ == "__main__":
     run = {"long": long_run, "shared": shared_run}[sys.argv[1]](*sys.argv[2:])
-    print("result", json.dumps([[np.asarray(leaf).tolist() for leaf in jax.tree.leaves(run.state)], run.history]))
+    print(
+        "result",
+        json.dumps([[np.asarray(leaf).tolist() for leaf in jax.tree.leaves(run.state)], run.history]),
+    )

@@ -1,0 +1,1 @@
+"""jaxflow beside its peers. Run `python -m bench --help` in the checkout."""

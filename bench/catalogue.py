@@ -1,0 +1,5 @@
+"""Every piece of work, by name."""
+
+from bench import files, graphs, in_memory, overheads, records, training
+
+WORKS = in_memory.WORKS | records.WORKS | files.WORKS | training.WORKS | overheads.WORKS | graphs.WORKS

@@ -1,0 +1,113 @@
+"""What jaxflow costs before the first batch, and the memory it takes on very large data."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optax
+
+from bench.in_memory import hand_written_scan, jaxflow_dataset
+from bench.inputs import BATCH, Rows, fashion_mnist, load_rows, save_fashion, whole_batches
+from bench.training import LOSS, RATE, SIZES, check_learned
+from bench.work import Bound, Contender, Pass, Work, within
+
+
+def first_batch(rows: Rows) -> Pass:
+    return lambda _: next(iter(jaxflow_dataset(rows)))[0].shape
+
+
+def compile_scan(rows: Rows) -> Pass:
+    def run(epoch: int) -> Any:
+        scan: Any = hand_written_scan(rows)
+        return BATCH, *scan.func.lower(*scan.args, epoch).compile().out_info.values.shape
+
+    return run
+
+
+def first_of_a_billion(_: Any) -> Pass:
+    import jaxflow as jf
+
+    return lambda _: next(iter(jf.Dataset.range(10**9).shuffle().batch(1024)))
+
+
+def check_spread(_: Any, batches: list[Any]) -> None:
+    assert len(np.unique(batches[0])) == 1024
+    assert 4e8 < batches[0].mean() < 6e8
+
+
+def importing(_: Any) -> Pass:
+    """The package loads its parts on first use, so the two largest are asked for."""
+    return lambda _: [
+        callable(getattr(importlib.import_module("jaxflow"), name)) for name in ("Dataset", "Trainer")
+    ]
+
+
+def save_large(folder: Path, scale: float) -> None:
+    """400 MB of float images, written a piece at a time."""
+    images, labels = fashion_mnist()
+    rows = np.arange(whole_batches(scale * 4e8 / (784 * 4))) % len(labels)
+    file = np.lib.format.open_memmap(folder / "images.npy", "w+", np.float32, (len(rows), 28, 28))
+    for start in range(0, len(rows), 10_000):
+        file[start : start + 10_000] = images[rows[start : start + 10_000]] / np.float32(255)
+    file.flush()
+    np.save(folder / "labels.npy", labels[rows])
+
+
+def fit_on_mapped(rows: Rows) -> Pass:
+    import jaxflow as jf
+
+    trainer, data = jf.Trainer(optax.sgd(RATE), LOSS), jf.Dataset.from_tensor_slices(*rows)
+    return lambda seed: trainer.fit(jf.models.mlp(SIZES), data, batch_size=BATCH, seed=seed).history["loss"][
+        0
+    ]
+
+
+def _once(title: str, check: Any, contenders: Any, *targets: Any, prepare: Any = None) -> Work:
+    load = load_rows if prepare else Path
+    return Work(
+        title,
+        "runs",
+        prepare or (lambda *_: None),
+        load,
+        lambda _: 1,
+        check,
+        contenders,
+        list(targets),
+        True,
+        False,
+    )
+
+
+WORKS = {
+    "first-batch": _once(
+        "The first batch of five stages, beside compiling the hand-written scan",
+        lambda _, shapes: np.testing.assert_array_equal(shapes, [(BATCH, 28, 28)]),
+        {"jaxflow": Contender(first_batch, ("jaxflow",)), "compiling the scan": Contender(compile_scan)},
+        within(1.5, "compiling the scan"),
+        prepare=save_fashion,
+    ),
+    "billion": _once(
+        "The first batch of a billion shuffled numbers",
+        check_spread,
+        {"jaxflow": Contender(first_of_a_billion, ("jaxflow",))},
+        Bound("seconds", most=2),
+        Bound("added MB", most=100),
+    ),
+    "import": _once(
+        "Importing Dataset and Trainer, after jax and optax",
+        lambda _, found: np.testing.assert_array_equal(found, True),
+        {"jaxflow": Contender(importing)},
+        Bound("seconds", most=0.15),
+    ),
+    "mapped-fit": Work(
+        "An epoch of the MLP from a mapped file of 400 MB",
+        "images",
+        save_large,
+        lambda folder: load_rows(folder, "r"),
+        lambda rows: len(rows.labels),
+        check_learned,
+        {"jaxflow": Contender(fit_on_mapped, ("jaxflow",))},
+        [Bound("added MB", most=500)],
+    ),
+}

@@ -1,0 +1,61 @@
+"""What a piece of work is: its inputs, its contenders, how their results are checked, and its targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# Does one pass, given its number, and returns something that shows it was done.
+Pass = Callable[[int], Any]
+
+
+class Contender(NamedTuple):
+    """`build(inputs)` gives a pass. The modules in `needs` are imported before the clock starts."""
+
+    build: Callable[[Any], Pass]
+    needs: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()
+    # The part of the elements that a very slow peer reads. Times are compared per element.
+    share: float = 1.0
+
+
+class Faster(NamedTuple):
+    """jaxflow is at least `times` as fast as the best of `peers`."""
+
+    times: float
+    peers: tuple[str, ...]
+
+
+def faster(times: float, *peers: str) -> Faster:
+    return Faster(times, peers)
+
+
+def within(times: float, *peers: str) -> Faster:
+    return Faster(1 / times, peers)
+
+
+class Bound(NamedTuple):
+    """jaxflow's `figure` lies between `least` and `most`."""
+
+    figure: str
+    least: float = float("-inf")
+    most: float = float("inf")
+
+
+@dataclass(frozen=True)
+class Work:
+    """`prepare(folder, scale)` writes the input files once; `load(folder)` opens them in each process."""
+
+    title: str
+    unit: str
+    prepare: Callable[[Path, float], None]
+    load: Callable[[Path], Any]
+    count: Callable[[Any], int]
+    check: Callable[[Any, list[Any]], None]
+    contenders: dict[str, Contender]
+    targets: list[Faster | Bound] = field(default_factory=list)
+    # Whether only a process's first pass is of interest, compilation included.
+    cold: bool = False
+    # Whether it also runs at ten times the size.
+    grows: bool = True
+    needs: tuple[str, ...] = ()
