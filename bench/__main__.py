@@ -18,9 +18,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"any of {', '.join(WORKS)}; all by default")
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="run just these contenders")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each contender (3)")
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender (9)")
     parser.add_argument(
-        "--seconds", type=float, default=1, help="of timed passes in each process, at least (1)"
+        "--seconds", type=float, default=0.3, help="of timed passes in a turn, at least (0.3)"
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of the data (1)")
     parser.add_argument(
@@ -58,11 +58,8 @@ def main() -> None:
             "jax": [each for each in contenders if each in ("jaxflow", BY_HAND)],
             "all": contenders,
         }
-        results = runner.compare(name, contenders, arguments.scale)
-        grown = (
-            larger[arguments.tenfold] if WORKS[name].grows and "figures" in results.get("jaxflow", {}) else []
-        )
-        tenfold = runner.compare(name, grown, 10 * arguments.scale) if grown else {}
+        grown = larger[arguments.tenfold] if WORKS[name].grows else []
+        results, tenfold = runner.compare(name, {arguments.scale: contenders, 10 * arguments.scale: grown})
         works[name] = {"usual": results, "tenfold": tenfold}
         sections.append(work_report(name, results, tenfold))
         print(sections[-1], flush=True)
@@ -81,7 +78,7 @@ def main() -> None:
         "works": works,
     }
     heading = (
-        f"# Benchmark results\n\n{machine} The median (least–most) of {arguments.rounds} processes each.\n"
+        f"# Benchmark results\n\n{machine} The median (least–most) of up to {arguments.rounds} turns.\n"
     )
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "results.md").write_text("\n".join([heading, *sections]), encoding="utf-8")

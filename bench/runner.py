@@ -1,5 +1,6 @@
-"""Runs the contenders of a piece of work in turn, each time in a fresh process."""
+"""Gives each contender a process, and lets them take turns, so that a machine's drift touches all alike."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -7,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,93 @@ from typing import Any
 from bench.catalogue import WORKS
 
 ROOT = Path(__file__).parents[1]
+# A contender whose turns are far longer than was asked for stops after this many.
+FEWEST_TURNS = 3
+
+
+class Process:
+    """A running `bench.worker`."""
+
+    def __init__(self, python: str, settings: dict[str, str], *arguments: Any) -> None:
+        # A pinned OpenBLAS kernel would slow the NumPy contenders.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+        environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.child: Any = subprocess.Popen(
+            [python, "-m", "bench.worker", *map(str, arguments)],
+            cwd=ROOT,
+            env=environment | settings,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            text=True,
+        )
+
+    def reply(self) -> Any:
+        if line := self.child.stdout.readline():
+            return json.loads(line)
+        self.log.seek(0)
+        sys.exit(f"{' '.join(self.child.args)} failed:\n{self.log.read()[-4000:]}")
+
+    def close(self) -> None:
+        with self.child, self.log:
+            pass
+
+
+class Entrant:
+    """A contender on inputs of one size, and what has been measured of it."""
+
+    def __init__(self, name: str, contender: str, folder: str, pythons: dict[str, str]) -> None:
+        self.work, self.contender = WORKS[name], WORKS[name].contenders[contender]
+        python = next((pythons[each] for each in self.contender.needs if each in pythons), sys.executable)
+        self.command = python, dict(self.contender.environment), "serve", name, folder, contender
+        self.process: Process | None = None
+        self.facts: dict[str, Any] = {}
+        self.values: dict[str, list[float]] = defaultdict(list)
+
+    def take_turn(self, seconds: float) -> None:
+        if "skipped" in self.facts:
+            return
+        if self.process is None:
+            self.process = Process(*self.command)
+            self.facts = self.process.reply()
+            if "skipped" in self.facts:
+                return self.process.close()
+            self.values["first pass seconds"].append(self.facts.pop("first"))
+        if self.work.cold:
+            self.values["seconds"].append(self.values["first pass seconds"][-1])
+        else:
+            print(seconds, file=self.process.child.stdin, flush=True)
+            self.values["seconds"].append(self.process.reply())
+        # A TPU serves one process at a time.
+        if self.work.cold or "TPU" in self.facts["device"]:
+            self.finish()
+
+    def finish(self) -> None:
+        if self.process and "skipped" not in self.facts:
+            process, self.process = self.process, None
+            process.child.stdin.close()
+            for figure, value in process.reply().items():
+                self.values[figure].append(value)
+            process.close()
+
+    def summary(self) -> dict[str, Any]:
+        """Why it was skipped, or each figure's median, least and most."""
+        self.finish()
+        if "skipped" in self.facts:
+            return self.facts
+        steady, seconds = statistics.median(self.values["seconds"]), self.values["seconds"]
+        seconds = [each / self.contender.share for each in seconds]
+        values = self.values | {
+            "seconds": seconds,
+            "per second": [self.facts["count"] / each for each in seconds],
+            "start-up seconds": [max(first - steady, 0) for first in self.values["first pass seconds"]],
+        }
+        spreads = {
+            figure: {"median": statistics.median(each), "least": min(each), "most": max(each)}
+            for figure, each in values.items()
+        }
+        return self.facts | {"figures": spreads}
 
 
 @dataclass(frozen=True)
@@ -24,45 +113,21 @@ class Runner:
     seconds: float
     pythons: dict[str, str]
 
-    def compare(self, name: str, contenders: list[str], scale: float) -> dict[str, Any]:
-        """For each contender, why it was skipped, or each figure's median, least and most."""
+    def compare(self, name: str, by_scale: dict[float, list[str]]) -> list[dict[str, Any]]:
+        """For each scale, the summary of each of its contenders."""
         if missing := [module for module in WORKS[name].needs if not importlib.util.find_spec(module)]:
-            return {each: {"skipped": f"{missing[0]} is not installed"} for each in contenders}
-        rounds: dict[str, list[Any]] = {each: [] for each in contenders}
-        with tempfile.TemporaryDirectory() as folder:
-            _worker(sys.executable, {}, name, "", folder, scale)
+            skipped = {"skipped": f"{missing[0]} is not installed"}
+            return [dict.fromkeys(contenders, skipped) for contenders in by_scale.values()]
+        with contextlib.ExitStack() as folders:
+            groups = []
+            for scale, contenders in by_scale.items():
+                folder = folders.enter_context(tempfile.TemporaryDirectory())
+                if contenders:
+                    with contextlib.closing(Process(sys.executable, {}, "prepare", name, folder, scale)) as writer:
+                        writer.reply()
+                groups.append({each: Entrant(name, each, folder, self.pythons) for each in contenders})
             for turn in range(self.rounds):
-                shift = turn * len(contenders) // self.rounds
-                for each in contenders[shift:] + contenders[:shift]:
-                    rounds[each].append(self._measure(name, each, folder))
-        return {each: _summary(results) for each, results in rounds.items()}
-
-    def _measure(self, name: str, contender_name: str, folder: str) -> Any:
-        contender = WORKS[name].contenders[contender_name]
-        python = next(
-            (self.pythons[each] for each in contender.needs if each in self.pythons), sys.executable
-        )
-        printed = _worker(python, dict(contender.environment), name, contender_name, folder, self.seconds)
-        return json.loads(printed.splitlines()[-1])
-
-
-def _worker(python: str, settings: dict[str, str], *arguments: Any) -> str:
-    # A pinned OpenBLAS kernel would slow the NumPy contenders.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-    environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"} | settings
-    command = [python, "-m", "bench.worker", *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{arguments[0]}, {arguments[1] or 'preparing the inputs'}: failed.\n{done.stderr[-4000:]}")
-    return done.stdout
-
-
-def _summary(results: list[Any]) -> Any:
-    if "skipped" in results[0]:
-        return results[0]
-    columns = {name: [result["figures"][name] for result in results] for name in results[0]["figures"]}
-    spreads = {
-        name: {"median": statistics.median(values), "least": min(values), "most": max(values)}
-        for name, values in columns.items()
-    }
-    return results[0] | {"figures": spreads}
+                for entrant in (entrant for group in groups for entrant in group.values()):
+                    if turn < FEWEST_TURNS or sum(entrant.values["seconds"]) < 2 * self.rounds * self.seconds:
+                        entrant.take_turn(self.seconds)
+            return [{each: entrant.summary() for each, entrant in group.items()} for group in groups]

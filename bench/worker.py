@@ -1,14 +1,15 @@
-"""One measurement, in a process of its own: `python -m bench.worker WORK CONTENDER FOLDER SECONDS`."""
+"""A contender's own process, which the runner starts as `prepare WORK FOLDER SCALE` or `serve WORK FOLDER NAME`."""
 
 import contextlib
 import importlib
 import importlib.util
 import json
+import os
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,13 @@ def watching_memory(readings: list[float]) -> Iterator[None]:
     done.set()
 
 
-def measure(name: str, contender_name: str, folder: Path, seconds: float) -> dict[str, Any]:
+def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], None]) -> None:
+    """Do a first pass, then a turn for each number of seconds on standard input, and then check them all."""
     work = WORKS[name]
     contender = work.contenders[contender_name]
     for module in contender.needs:
         if importlib.util.find_spec(module) is None:
-            return {"skipped": f"{module} is not installed"}
+            return reply({"skipped": f"{module} is not installed"})
         importlib.import_module(module)
     device, inputs, compilations = jax.devices()[0], work.load(folder), []
     jax.monitoring.register_event_duration_secs_listener(
@@ -57,34 +59,35 @@ def measure(name: str, contender_name: str, folder: Path, seconds: float) -> dic
         results = [jax.device_get(run(0))]
     first = time.perf_counter() - started
     readings.append(anonymous_megabytes())
-
     compilations.clear()
-    times: list[float] = []
-    while not work.cold and (not times or sum(times) < seconds):
-        started = time.perf_counter()
-        results.append(jax.device_get(run(len(results))))
-        times.append(time.perf_counter() - started)
-        readings.append(anonymous_megabytes())
-    later_compilations = len(compilations)
-    work.check(inputs, results)
+    reply({"first": first, "count": work.count(inputs), "jax": jax.__version__, "device": device.device_kind})
 
-    steady = statistics.median(times or [first])
+    while line := sys.stdin.readline():
+        times: list[float] = []
+        while not times or sum(times) < float(line):
+            started = time.perf_counter()
+            results.append(jax.device_get(run(len(results))))
+            times.append(time.perf_counter() - started)
+        readings.append(anonymous_megabytes())
+        reply(statistics.median(times))
+
     figures = {
-        "seconds": steady / contender.share,
-        "per second": work.count(inputs) * contender.share / steady,
-        "start-up seconds": max(first - steady, 0),
         "peak MB": max(readings),
         "added MB": max(readings) - readings[0],
-        "later compilations": later_compilations,
+        "later compilations": len(compilations),
     }
     if memory := device.memory_stats():
         figures["device peak MB"] = memory["peak_bytes_in_use"] / 1e6
-    return {"figures": figures, "jax": jax.__version__, "device": device.device_kind}
+    work.check(inputs, results)
+    return reply(figures)
 
 
 if __name__ == "__main__":
-    name, contender_name, folder, number = sys.argv[1:]
-    if contender_name:
-        print("\n" + json.dumps(measure(name, contender_name, Path(folder), float(number))))
+    # Whatever the contender prints goes to standard error, to leave standard output for the replies.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    if sys.argv[1] == "prepare":
+        WORKS[sys.argv[2]].prepare(Path(sys.argv[3]), float(sys.argv[4]))
+        print("null", file=replies)
     else:
-        WORKS[name].prepare(Path(folder), float(number))
+        serve(sys.argv[2], sys.argv[4], Path(sys.argv[3]), lambda value: print(json.dumps(value), file=replies))

@@ -41,8 +41,9 @@ def serve(tmp_path, monkeypatch):
         server.server_close()
 
 
-def pin(monkeypatch, name, path):
-    monkeypatch.setitem(datasets._HASHES, name, {path.name: hashlib.sha256(path.read_bytes()).hexdigest()})
+def pin(monkeypatch, name, *paths):
+    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    monkeypatch.setitem(datasets._HASHES, name, hashes)
 
 
 def write_imdb(path, reviews=REVIEWS):
@@ -81,8 +82,17 @@ def test_a_failed_download_names_the_address(tmp_path, serve):
 
 
 @pytest.mark.slow
-def test_fashion_mnist_has_the_pinned_checksums(fashion_mnist, serve):
+def test_an_original_fashion_mnist_file_has_its_pinned_checksum(samples):
+    file = samples / "idx" / "fashion" / "t10k-labels-idx1-ubyte.gz"
+    assert hashlib.sha256(file.read_bytes()).hexdigest() == datasets._HASHES["fashion_mnist"][file.name]
+
+
+def test_fashion_mnist(fashion_mnist, serve, monkeypatch):
     serve(fashion_mnist)
+    # Debian compresses the files anew, so they are not the pinned ones.
+    with pytest.raises(jf.FormatError, match="did not give the expected file"):
+        datasets.fashion_mnist()
+    pin(monkeypatch, "fashion_mnist", *fashion_mnist.glob("*.gz"))
     train, test = datasets.fashion_mnist()
     assert (len(train), len(test), test.to_arrays()[1][:5].tolist()) == (60000, 10000, [9, 2, 1, 1, 6])
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import block_of, elements_of, is_device_ready, is_itemised, to_numpy
+from jaxflow.core.blocks import block_of, block_size, elements_of, is_device_ready, is_itemised, to_numpy
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import narrow
 from jaxflow.core.keys import Key
-from jaxflow.core.spec import field_name, spec_bytes
+from jaxflow.core.spec import field_name, spec_bytes, spec_of
 from jaxflow.data import state as states
 from jaxflow.data.chunks import Chunk, DeviceChunks, HostChunks, chunk_size
 from jaxflow.data.options import Settings
@@ -21,7 +21,9 @@ from jaxflow.data.stages.stage import Stage
 from jaxflow.data.state import Position
 
 # Each array handed out is an output of the compiled program, and outputs are slow to compile.
-_MOST_OUTPUTS = 64
+_MOST_OUTPUTS, _MOST_KERNELS = 64, 16
+# Beside a large element a dispatch costs little, and a chunk of several would leave the CPU's cache.
+_SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 _MOST_STACKED = 2**16
 
 
@@ -99,11 +101,7 @@ class DatasetIterator(Reader):
             size = _size(stage, settings, _MOST_STACKED if numpy else 1024)
             chunks = HostChunks(stage, settings, size, 1, _host_elements if numpy else device_elements)
         else:
-            most = (
-                _MOST_STACKED
-                if numpy
-                else _MOST_OUTPUTS // len(jax.tree.leaves(stage.layout(stage.forms.known[0])))
-            )
+            most = _MOST_STACKED if numpy else _most_separate(stage.layout(stage.forms.known[0]))
             chunks = DeviceChunks(
                 stage, settings, _size(stage, settings, most), _stacked if numpy else _separate
             )
@@ -194,6 +192,13 @@ def _size(stage: Stage, settings: Settings, most: int) -> int:
     return chunk_size(stage, settings.chunk_bytes, size, most)
 
 
+def _most_separate(layout: Any) -> int:
+    """How many elements one dispatch may hand out as arrays of their own."""
+    size = spec_bytes(layout)
+    outputs = _MOST_OUTPUTS if size < _SMALL_BYTES else _MOST_KERNELS if size < _LARGE_BYTES else 0
+    return max(outputs // len(jax.tree.leaves(layout)), 1)
+
+
 def _stacked(stage: Stage, addresses: Any) -> Any:
     """Every element as if it had the usual form, and the addresses of any that do not."""
     elements = jax.vmap(lambda address: stage.fetch(address, stage.forms.known[0]))(addresses)
@@ -202,9 +207,18 @@ def _stacked(stage: Stage, addresses: Any) -> Any:
 
 def _separate(stage: Stage, addresses: Any) -> Any:
     elements, kept = _stacked(stage, addresses)
+    count = block_size(elements)
+    # Rows that XLA cannot see through share one compiled copy. Large ones are better written in place.
+    hidden = jax.lax.optimization_barrier([np.int32(row) for row in range(count)])
+
+    def rows(column: Any) -> Any:
+        if spec_bytes(spec_of(column)) >= count * _SMALL_BYTES:
+            return jax.numpy.unstack(column)
+        column = jax.lax.optimization_barrier(column)
+        return [jax.lax.dynamic_index_in_dim(column, row, 0, False, allow_negative_indices=False) for row in hidden]
+
     columns, structure = jax.tree.flatten(elements)
-    rows = zip(*(jax.numpy.unstack(column) for column in columns), strict=True)
-    return [structure.unflatten(row) for row in rows], kept
+    return [structure.unflatten(row) for row in zip(*map(rows, columns), strict=True)], kept
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -12,6 +12,8 @@ from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, spec_bytes, spec_of
 from jaxflow.data.stages.stage import Stage, pytree, static
 
+_WIDE_ROW = 64
+
 
 class Source(Stage):
     """A stage whose address is the row number."""
@@ -73,7 +75,13 @@ class Slices(Source):
         return jax.tree.map(lambda array: Spec(array.shape[1:], array.dtype), self.arrays)
 
     def fetch(self, address: Any, form: int) -> Any:
-        return jax.tree.map(lambda array: jnp.take(array, address, axis=0, mode="clip"), self.arrays)
+        def row_of(array: Any) -> Any:
+            row = jnp.take(array, address, axis=0, mode="clip")
+            # A CPU overlaps the cache misses of a plain copy, but not those of one fused with a map.
+            apart = row.size >= _WIDE_ROW and jax.default_backend() == "cpu"
+            return jax.lax.optimization_barrier(row) if apart else row
+
+        return jax.tree.map(row_of, self.arrays)
 
     def read(self, engine: HostEngine, addresses: Any) -> Any:
         return engine.take(jax.device_get(self.arrays), addresses)

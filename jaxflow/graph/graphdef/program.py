@@ -13,7 +13,7 @@ from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, DataError, FormatError, TraceError
 from jaxflow.core.spec import Spec
 from jaxflow.graph.feeds import check_shape, conform, listing, unknown_name
-from jaxflow.graph.graphdef.nodes import STRING, Tensor, parse_tensor, tensor_name
+from jaxflow.graph.graphdef.nodes import STRING, Node, Tensor, parse_tensor, tensor_name
 from jaxflow.graph.graphdef.ops import NEVER_RUN, OPS, output_dtype
 from jaxflow.graph.graphdef.ops.lists import TensorList
 from jaxflow.graph.graphdef.planning import CONTROL_OPS, PLACEHOLDERS, Planner
@@ -27,6 +27,7 @@ _INPUT_OPS = (*PLACEHOLDERS, "PlaceholderWithDefault")
 _NO_RESULT = ("Const", "NoOp", "Assert", *_INPUT_OPS)
 # Building a loop leaves some of these unread.
 _LEFTOVERS = ("TensorArrayV3", "TensorListReserve", "TensorListFromTensor", "EmptyTensorList")
+_VARIANT = 21  # the DataType of a TensorList
 # Before this producer version, a placeholder's empty shape meant an unknown one.
 _SCALAR_SHAPES_SINCE = 22
 
@@ -109,7 +110,7 @@ class GraphProgram:
             name
             for name, node in self._nodes.items()
             if name not in read
-            and not (node.op in _NO_RESULT or node.op in _LEFTOVERS or self._planner.frames.is_internal(node))
+            and not (node.op in _NO_RESULT or _is_leftover(node) or self._planner.frames.is_internal(node))
         ]
 
     def _names(self, names: str | Sequence[str]) -> list[str]:
@@ -151,6 +152,11 @@ class GraphProgram:
         if (spec := self._spec(tensor)) is not None:
             check_shape(value.shape, spec, place)
         return value
+
+
+def _is_leftover(node: Node) -> bool:
+    copies_a_list = node.op == "Identity" and "T" in node.attributes and node.attributes["T"].type == _VARIANT
+    return copies_a_list or node.op in _LEFTOVERS
 
 
 def _holds_text(value: Any) -> bool:
