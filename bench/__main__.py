@@ -77,9 +77,7 @@ def main() -> None:
         "scale": arguments.scale,
         "works": works,
     }
-    heading = (
-        f"# Benchmark results\n\n{machine} The median (least–most) of up to {arguments.rounds} turns.\n"
-    )
+    heading = f"# Benchmark results\n\n{machine} The median (least–most) of up to {arguments.rounds} turns.\n"
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "results.md").write_text("\n".join([heading, *sections]), encoding="utf-8")
     (arguments.out / "results.json").write_text(json.dumps(run, indent=1))

@@ -123,7 +123,9 @@ class Runner:
             for scale, contenders in by_scale.items():
                 folder = folders.enter_context(tempfile.TemporaryDirectory())
                 if contenders:
-                    with contextlib.closing(Process(sys.executable, {}, "prepare", name, folder, scale)) as writer:
+                    with contextlib.closing(
+                        Process(sys.executable, {}, "prepare", name, folder, scale)
+                    ) as writer:
                         writer.reply()
                 groups.append({each: Entrant(name, each, folder, self.pythons) for each in contenders})
             for turn in range(self.rounds):

@@ -90,4 +90,6 @@ if __name__ == "__main__":
         WORKS[sys.argv[2]].prepare(Path(sys.argv[3]), float(sys.argv[4]))
         print("null", file=replies)
     else:
-        serve(sys.argv[2], sys.argv[4], Path(sys.argv[3]), lambda value: print(json.dumps(value), file=replies))
+        serve(
+            sys.argv[2], sys.argv[4], Path(sys.argv[3]), lambda value: print(json.dumps(value), file=replies)
+        )

@@ -215,7 +215,10 @@ def _separate(stage: Stage, addresses: Any) -> Any:
         if spec_bytes(spec_of(column)) >= count * _SMALL_BYTES:
             return jax.numpy.unstack(column)
         column = jax.lax.optimization_barrier(column)
-        return [jax.lax.dynamic_index_in_dim(column, row, 0, False, allow_negative_indices=False) for row in hidden]
+        return [
+            jax.lax.dynamic_index_in_dim(column, row, 0, False, allow_negative_indices=False)
+            for row in hidden
+        ]
 
     columns, structure = jax.tree.flatten(elements)
     return [structure.unflatten(row) for row in zip(*map(rows, columns), strict=True)], kept

@@ -161,7 +161,13 @@ def arrays(tf, raw, x, n):
         tf.space_to_batch_nd(x[:, 0, ..., None], [2, 3], [[0, 2], [3, 0]]),
         tf.batch_to_space(tf.reshape(x, [12, 2, 2, 1]), [2, 3], [[1, 0], [0, 2]]),
         [tf.linalg.band_part(x, 1, -1), tf.linalg.band_part(x, -1, 0), raw.BroadcastArgs(s0=[2, 1], s1=[3])],
-        [tf.identity(x), tf.identity_n([x, n]), tf.stop_gradient(x), raw.PreventGradient(input=x), raw.Snapshot(input=n)],
+        [
+            tf.identity(x),
+            tf.identity_n([x, n]),
+            tf.stop_gradient(x),
+            raw.PreventGradient(input=x),
+            raw.Snapshot(input=n),
+        ],
         [
             tf.debugging.check_numerics(x, ""),
             tf.ensure_shape(n, [2, 3]),
