@@ -201,7 +201,8 @@ class MinibatchSource:
         return self._minibatch(taken, sweep_end)
 
     def _take(self, room: int, num_workers: int, rank: int) -> tuple[list[Any], bool]:
-        taken, sweep_end, first, empty_sweeps = [], False, self._passed, 0
+        taken: list[Any] = []
+        sweep_end, first, empty_sweeps = False, self._passed, 0
         while room > 0 and not self._is_spent():
             if (element := self._sweep.peek()) is _END:
                 # An empty sweep ends the source, unless a random filter may have more luck next time.

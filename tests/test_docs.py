@@ -16,6 +16,7 @@ import optax
 import pytest
 
 import jaxflow as jf
+from jaxflow.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,6 +45,24 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     for block in filter(lambda block: can_run(block[1]), blocks(page)):
         lines_before = "\n" * block.string.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], page, "exec"), namespace)
+
+
+@pytest.mark.slow
+def test_the_cells_of_the_migration_tables_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs" / "migrating.md"
+    cells = re.findall(r"\| `([^`]*)` \|$", page.read_text(), re.MULTILINE)
+    assert len(cells) > 40
+    exec("\n".join([blocks(page)[0][1], *cells]), {})
+
+
+@pytest.mark.slow
+def test_the_commands_of_the_command_line_page_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs" / "command-line.md").read_text()
+    for line in re.search(r"```console\n(.*?)\n```", text, re.DOTALL)[1].splitlines():
+        assert not main(line.split()[1:])
+    assert len((tmp_path / "labels.csv").read_text().splitlines()) == 361
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,14 +13,18 @@ from jaxflow.cli import convert, evaluate, inspect, predict, train
 from jaxflow.core.errors import Error
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 1 after an error, 130 after Ctrl-C."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxflow", description=jaxflow.__doc__)
     parser.add_argument("--version", action="version", version=f"jaxflow {jaxflow.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (train, evaluate, predict, inspect, convert):
         command.register(subparsers)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 1 after an error, 130 after Ctrl-C."""
+    args = make_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

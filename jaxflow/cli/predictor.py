@@ -71,7 +71,7 @@ class Predictor:
                 "they combine. If the data is already prepared, add --raw."
             )
         self.takes_bytes = self.spec is not None and self.spec.dtype == np.dtype(bytes)
-        self.shape = () if self.spec is None else self.spec.shape[1:]
+        self.shape: tuple[Any, ...] = () if self.spec is None else self.spec.shape[1:]
         self._channels_first = (
             len(self.shape) == 3 and self.shape[0] in _CHANNELS and self.shape[2] not in _CHANNELS
         )
@@ -120,7 +120,8 @@ class Predictor:
 
     def name_of(self, label: int) -> str:
         """A class's name, or else its number."""
-        return self.class_names[label] if label < len(self.class_names or ()) else str(label)
+        names = self.class_names or []
+        return names[label] if label < len(names) else str(label)
 
     def _input(self) -> tuple[str, Spec | None]:
         if isinstance(self.model, Function):

@@ -114,7 +114,8 @@ def table_recipe(path: Path, args: argparse.Namespace) -> tuple[Recipe, dict[str
     label = (
         find_column(args.label, columns, path) if args.label else named_label(columns) or list(columns)[-1]
     )
-    inputs, unused = {}, []
+    inputs: dict[str, list[Any] | None] = {}
+    unused = []
     for name, column in columns.items():
         if name == label:
             continue

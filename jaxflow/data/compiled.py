@@ -60,6 +60,9 @@ def first_state(stage: Stage, engine: Engine, key: Key) -> Any:
 
 @functools.partial(jax.jit, static_argnums=1)
 def next_element(stage: Stage, engine: Engine, state: Any) -> tuple[Any, Any, Any]:
+    fresh = first_state.eval_shape(stage, engine, (np.uint32(0), np.uint32(0)))
+    if jax.tree.structure(state) != jax.tree.structure(fresh):
+        raise UsageError("next() needs a state of this dataset.\n    first call:  state = dataset.init()")
     key, cursor = state
     cursor, addresses, count = stage.pull(engine, key, cursor, jnp.int32(1), 1)
     return (

@@ -48,13 +48,16 @@ class Dataset(Readable):
     [[0, 1, 4, 9], [16, 25]]
     """
 
+    # JAX rebuilds pytrees around placeholder leaves, which have no shapes to check.
+    _is_rebuilt = False
+
     def __init__(self, *arguments: Any) -> None:
         raise UsageError(
             "A Dataset is not built directly.\n    write:  jf.Dataset.from_tensor_slices(arrays)"
         )
 
     def tree_flatten(self) -> tuple[tuple[Stage], Settings]:
-        if self._compilable_checked is None:
+        if not self._is_rebuilt:
             compiled.require_device(self._compilable)
         return (self._compilable,), self._settings
 
@@ -62,11 +65,11 @@ class Dataset(Readable):
     def tree_unflatten(cls, settings: Settings, children: tuple[Stage]) -> "Dataset":
         dataset = object.__new__(cls)
         Readable.__init__(dataset, children[0], settings)
-        # JAX rebuilds pytrees around placeholder leaves, which have no shapes to check.
-        dataset._compilable, dataset._compilable_checked = children[0], True
+        dataset._compilable, dataset._is_rebuilt = children[0], True
         return dataset
 
-    _compilable_checked: bool | None = None
+    def __deepcopy__(self, memo: Any) -> "Dataset":
+        return self
 
     def _then(self, stage: Stage) -> "Dataset":
         return _dataset(stage, self._settings)

@@ -28,7 +28,8 @@ def describe(path: PathLike) -> str:
     """What a saved model or a frozen graph takes, gives and holds."""
     if is_graph(path):
         return printable(f"{path}: a frozen TensorFlow graph\n{load_graphdef(path).summary()}")
-    weights = jax.tree.leaves_with_path(load(path, weights_only=True))
+    contents = load(path, weights_only=True)
+    weights = jax.tree.leaves_with_path({part: contents[part] for part in ("params", "state")})
     lines = [f"{path}: a saved model"]
     try:
         model = load(path)

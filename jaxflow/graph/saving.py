@@ -68,19 +68,19 @@ def save(
 def load(path: PathLike, *, weights_only: bool = False) -> Any:
     """The `Model` or `Function` in a file of `save`, with `class_names`, `preprocessing` and `metadata`.
 
-    Loading runs nothing. With `weights_only`, the result is `{"params": ..., "state": ...}` as NumPy
-    arrays, which works even where this version of JAX cannot run the program.
+    Loading runs nothing. With `weights_only`, the result is a dict of those three and the `params` and
+    `state` as NumPy arrays, which works even where this version of JAX cannot run the program.
     """
     if str(path).lower().endswith((".pb", ".pbtxt")) and not is_saved(path):
         raise FormatError(f"{path} was not written by jf.save. For a frozen graph, use jf.load_graphdef.")
     stored = load_arrays(path, KIND, VERSION)
     try:
-        weights = decode(stored.info["weights"], stored.arrays.__getitem__)
-        return weights if weights_only else _rebuild(stored, weights, str(path))
+        contents = decode(stored.info["weights"], stored.arrays.__getitem__) | _attachments(stored)
+        return contents if weights_only else _rebuild(stored, contents, str(path))
     except UnrunnableError as error:
         raise FormatError(
             f"JAX {jax.__version__} cannot run the program in {path}, which JAX {stored.info.get('jax')} "
-            f"wrote ({error}).\nUse that version, or save the model again. The weights still open:\n"
+            f"wrote ({error}).\nUse that version, or save the model again. The weights and preprocessing still open:\n"
             f"    jf.load({str(path)!r}, weights_only=True)"
         ) from error
     except Error:
@@ -242,19 +242,26 @@ def _store_attachments(
     }
 
 
-def _rebuild(stored: Stored, weights: Any, place: str) -> Any:
+def _attachments(stored: Stored) -> dict[str, Any]:
+    def layer(description: Any) -> Any:
+        from jaxflow.preprocessing.stored import from_stored
+
+        arrays = {own: stored.arrays[name] for own, name in description["arrays"].items()}
+        return from_stored(description["info"], arrays)
+
+    return {
+        "preprocessing": decode(stored.info["preprocessing"], layer),
+        "class_names": stored.info["class_names"],
+        "metadata": stored.info["metadata"],
+    }
+
+
+def _rebuild(stored: Stored, contents: dict[str, Any], place: str) -> Any:
     info, arrays = stored.info, stored.arrays
     scope = jax.export.SymbolicScope()
 
     def shape(description: Any) -> Any:
         return shape_from(description[0], jnp.dtype(description[1]), scope)
-
-    def layer(description: Any) -> Any:
-        from jaxflow.preprocessing.stored import from_stored
-
-        return from_stored(
-            description["info"], {own: arrays[name] for own, name in description["arrays"].items()}
-        )
 
     programs = {}
     for name, program in info["programs"].items():
@@ -270,9 +277,9 @@ def _rebuild(stored: Stored, weights: Any, place: str) -> Any:
         )
         programs[name] = LoadedProgram(exported, arguments, results, needs, sole_output)
     inference = programs["inference"]
-    inference.class_names, inference.metadata = info["class_names"], info["metadata"]
-    inference.preprocessing = decode(info["preprocessing"], layer)
-    params, state = jax.device_put((weights["params"], weights["state"]))
+    inference.class_names, inference.metadata = contents["class_names"], contents["metadata"]
+    inference.preprocessing = contents["preprocessing"]
+    params, state = jax.device_put((contents["params"], contents["state"]))
     if info["kind"] == "function":
         return Function(inference, params)
     return LoadedModel.tree_unflatten(LoadedForward(inference, programs.get("training")), (params, state))

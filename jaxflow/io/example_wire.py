@@ -128,7 +128,8 @@ class Examples:
     def _fields(self, messages: _Fields) -> _Fields:
         """The fields of many messages, found by stepping through all the messages together."""
         parent = np.flatnonzero(messages.stop > messages.start)
-        at, end, steps = messages.start[parent], messages.stop[parent], []
+        at, end = messages.start[parent], messages.stop[parent]
+        steps: list[tuple[np.ndarray, ...]] = []
         while len(parent) >= _FEW:
             tag, low = self._bytes[at], self._bytes[at + 1]
             number, after = (low & 0x7F).astype(np.int64), at + 2

@@ -60,7 +60,11 @@ def loop(
 
     def describe(state: Any, batch: Any) -> dict[str, dict[str, Any]]:
         key = (np.uint32(0), np.uint32(0))
-        return {"step": {"program": program_identity(lambda *both: scored(*both, 0, key), state, batch)}}
+        return {
+            "step": {
+                "program": program_identity(lambda state, batch: scored(state, batch, 0, key), state, batch)
+            }
+        }
 
     def validated(training: Training) -> dict[str, Any]:
         logs = validate(training.copy_state()) if validate else None

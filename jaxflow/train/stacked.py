@@ -73,7 +73,8 @@ class _Feeds:
             raise OutOfStep
         batches, start, stop = segments[0]  # type: ignore[misc]
         owns = stack([segment.batches.own for segment in segments if segment])
-        return Segment(_StackedBatches(batches, owns, self.lanes), start, stop)
+        stacked: Any = _StackedBatches(batches, owns, self.lanes)
+        return Segment(stacked, start, stop)
 
     def get_state(self) -> Any:
         return {seed: feed.get_state() for seed, feed in self.feeds.items()}

@@ -114,9 +114,8 @@ def _fit_alone(make: Make, data: Any, point: Point, arguments: dict[str, Any]) -
             allow_changes=checkpoint.allow_changes,
         )
     trainer, model = _make(make, seed, hyperparams)
-    run = trainer.fit(
-        model, data, seed=seed, **arguments | {"callbacks": callbacks, "checkpoint": checkpoint}
-    )
+    own: dict[str, Any] = {"seed": seed, "callbacks": callbacks, "checkpoint": checkpoint}
+    run = trainer.fit(model, data, **{**arguments, **own})
     return dataclasses.replace(run, hyperparams=hyperparams)
 
 
@@ -153,10 +152,11 @@ class _Together:
         if any(shapes_of(each) != shapes_of(leaves[0]) for each in leaves):
             raise ArgumentError("sweep: the runs' models differ in shape. Make a sweep for each size.")
         grid = jax.tree.map(lambda *values: narrow(values, "sweep: a seed or hyperparameter"), *points)
+        check = self.check
         job = Job(
             self.training,
             fixed=lambda seed, epoch: grid,
-            validate=self.check and (lambda run: self.check.validate((grid, run.stepper.state), run)),  # type: ignore[union-attr]
+            validate=(lambda run: check.validate((grid, run.stepper.state), run)) if check else None,
             cursor=functools.partial(StackedCursor, seeds),
         )
         leaves = stack(leaves)

@@ -108,7 +108,7 @@ class Trainer:
         job = Job(
             self._training,
             fixed=lambda seed, epoch: table,
-            validate=check and (lambda run: check.validate(_test_inputs(run.stepper.state), run)),
+            validate=(lambda run: check.validate(_test_inputs(run.stepper.state), run)) if check else None,
             describe=lambda state, batch: self._describe(state, batch, table),
         )
         settings = Settings(

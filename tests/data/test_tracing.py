@@ -1,6 +1,7 @@
 """A dataset is a value, and its functions are traced once."""
 
 import collections
+import copy
 
 import jax
 import jax.numpy as jnp
@@ -266,3 +267,24 @@ def test_64_bit_mode():
         Dataset.range(300).shuffle().repeat().enumerate().filter(lambda i, x: x % 2 == 0).shuffle(5).take(4)
     )
     assert values[::2] == [2**40 + x for _, x in listed(narrow)]
+
+
+def test_a_closed_over_id_does_not_wrap():
+    ids = np.array([1, 2**32 + 5])
+    with pytest.raises(jf.DataError, match=r"(?s)the array ids holds 4294967301.*jax_enable_x64"):
+        jf.Dataset.range(2).map(lambda row: jnp.asarray(ids)[row])
+    reduced = jf.Dataset.range(2).map(lambda row: jnp.asarray(ids % 10)[row])
+    assert reduced.to_arrays().tolist() == [1, 1]
+
+
+def test_next_refuses_what_is_not_its_state():
+    numbers = jf.Dataset.range(5)
+    stream = numbers.repeat().filter(lambda x: x > 1)
+    for dataset, state in [(numbers, stream.init()), (stream, numbers.init()), (stream, None)]:
+        with pytest.raises(jf.UsageError, match=r"dataset\.init\(\)"):
+            dataset.next(state)
+
+
+def test_a_configuration_that_holds_a_dataset_can_be_copied():
+    copied = copy.deepcopy({"data": jf.Dataset.range(3).map(lambda x: x + 1)})
+    assert copied["data"].to_arrays().tolist() == [1, 2, 3]

@@ -205,16 +205,21 @@ def test_damage_is_a_clear_error(saved, tmp_path):
         jf.load(tmp_path / "absent.jf")
 
 
-def test_the_weights_outlive_the_program(saved, tmp_path):
+def test_the_weights_and_preprocessing_outlive_the_program(saved, tmp_path):
+    scale = jf.preprocessing.Normalization().adapt(np.arange(8.0).reshape(4, 2))
+    jf.save(jf.load(saved), tmp_path / "scaled.jf", preprocessing=scale, class_names=["a", "b"])
+
     def age(info, arrays):
         exported = jax.export.deserialize(bytearray(arrays["program/inference"]))
         blob = dataclasses.replace(exported, calling_convention_version=3).serialize()
         arrays["program/inference"] = np.frombuffer(blob, np.uint8)
 
-    path = rewritten(saved, tmp_path / "old.jf", age)
+    path = rewritten(tmp_path / "scaled.jf", tmp_path / "old.jf", age)
     with pytest.raises(jf.FormatError, match=r"(?s)cannot run the program.*weights_only=True"):
         jf.load(path)
-    close(jf.load(path, weights_only=True)["params"], PARAMS)
+    contents = jf.load(path, weights_only=True)
+    close(contents["params"], PARAMS)
+    assert contents["preprocessing"] == scale and contents["class_names"] == ["a", "b"]
 
 
 def test_a_program_with_an_unknown_custom_call_is_refused(saved, tmp_path):

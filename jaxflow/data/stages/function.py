@@ -1,7 +1,9 @@
 """A user's function in a pipeline: traced once for each shape, then run compiled."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.device import is_traced, to_device
+from jaxflow.core.device import is_traced, narrow, to_device
 from jaxflow.core.errors import TraceError
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.padding import Masked
@@ -131,6 +133,20 @@ def _same_numpy_array(a: Any, b: Any) -> bool:
     return np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
+def _refuse_wrapped(function: Any, constants: list[Any], label: str) -> None:
+    """JAX cuts a closed-over array to 32 bits before a trace shows it, so look for the original."""
+    named: dict[str, Any] = {}
+    with contextlib.suppress(TypeError, ValueError):  # not a plain function, or one with an unset variable
+        found = inspect.getclosurevars(function) if constants else None
+        named = {**found.globals, **found.nonlocals} if found else {}
+    for name, array in named.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+            cut = Spec(array.shape, device_dtype(array.dtype))
+            alike = (each for each in constants if spec_of(each) == cut and not is_traced(each))
+            if any(np.array_equal(each, array.astype(cut.dtype)) for each in alike):
+                narrow(array, f"{label}: the array {name}")
+
+
 @pytree
 class UserFunction:
     """A pytree whose leaves are the arrays that the function closes over."""
@@ -166,6 +182,7 @@ class UserFunction:
             # The enclosing trace may be over by the time another shape is needed.
             for form in forms.possible:
                 added.serves(parent.layout(form), collect=True)
+        _refuse_wrapped(function, traces.closed_over, traces.label)
         constants = tuple(
             each if isinstance(each, jax.Array) else to_device(each, traces.label)
             for each in traces.closed_over

@@ -77,7 +77,8 @@ class Minibatches(Unary):
         inner, used, position, block = cursor[0], int(cursor[1]), int(cursor[2]), cursor[3].value
         batches: list[Any] = []
         while len(batches) < want:
-            group, room = [], self.size
+            group: list[Any] = []
+            room = self.size
             while room > 0 and (self.limit is None or position < self.limit):
                 after, elements = block = block or self._load(engine, key, inner)
                 if used == _READ_AHEAD:

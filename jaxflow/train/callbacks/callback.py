@@ -12,8 +12,10 @@ Logs = dict[str, Any]
 class Host(Protocol):
     """What a callback is attached to."""
 
-    step: int
     is_leader: bool
+
+    @property
+    def step(self) -> int: ...
 
     def copy_state(self) -> Any: ...
 

@@ -73,6 +73,9 @@ class EarlyStopping(_Monitor):
     stopped early. `best`, `best_epoch` and `stopped_epoch` say what happened.
     """
 
+    stopped_epoch: int | None
+    _weights: list[Any] | None
+
     def __init__(
         self,
         monitor: str = "val_loss",
@@ -113,8 +116,7 @@ class EarlyStopping(_Monitor):
 
     def _reset(self) -> None:
         super()._reset()
-        self.stopped_epoch: int | None = None
-        self._weights: list[Any] | None = None
+        self.stopped_epoch = self._weights = None
 
 
 def _weights(state: Any) -> Any:
@@ -127,6 +129,8 @@ class ReduceLROnPlateau(_Monitor):
     It scales the updates of any optimiser, on top of any schedule, through `state.lr_scale`. That
     never falls below `min_scale`, and is logged as `lr_scale`.
     """
+
+    cooling: int
 
     def __init__(
         self,

@@ -32,7 +32,8 @@ def _suppress(
     top, left = np.minimum(corners[:2], corners[2:])
     bottom, right = np.maximum(corners[:2], corners[2:])
     rows = np.stack([top, left, bottom, right, (bottom - top) * (right - left)])
-    kept, kept_scores = [], []
+    kept: list[int] = []
+    kept_scores = []
     while len(kept) < limit and candidates.size:
         best = scores.argmax()
         kept.append(candidates[best])
@@ -85,7 +86,9 @@ _INDICES = on_host(lambda node, *args: _suppress(*args)[0])
 OPS = {
     "TopK": anywhere(_top_k, outputs=("values", "indices")),
     "TopKV2": anywhere(_top_k, static=(1,), outputs=("values", "indices")),
-    "NonMaxSuppression": on_host(lambda node, *args: _suppress(*args, node.get("iou_threshold", 0.5))[0]),
+    "NonMaxSuppression": on_host(
+        lambda node, boxes, scores, limit: _suppress(boxes, scores, limit, node.get("iou_threshold", 0.5))[0]
+    ),
     "NonMaxSuppressionV2": _INDICES,
     "NonMaxSuppressionV3": _INDICES,
     "NonMaxSuppressionV4": on_host(_suppress_and_count, outputs=("selected_indices", "valid_outputs")),

@@ -78,7 +78,7 @@ def _shifted_products(node: Node, x: Any, kernel: Any) -> Any:
     channels = channel_axis(node, 4)
     if kernel.shape[3] > 1:
         x = jnp.repeat(x, kernel.shape[3], channels)
-    widths = dict(zip(axes, padding, strict=True))
+    widths: dict[int, tuple[int, int]] = dict(zip(axes, padding, strict=True))
     x = lax.pad(x, x.dtype.type(0), [(*widths.get(axis, (0, 0)), 0) for axis in range(4)])
     total = None
     for tap in itertools.product(*map(range, kernel.shape[:2])):
