@@ -22,8 +22,8 @@ RETURNED = DatasetIterator, Run, TrainState, LoadedModel, MinibatchData
 BASES = jf.Model, jf.callbacks.Callback, jf.metrics.Metric, Column
 HEADING = """# API reference
 
-Everything public is on this page. `python docs/make_api.py` writes it from the docstrings, and `help()` also shows their
-examples. A class without `jf.` is what a function returns: use it, but do not import or build it.
+Everything public is on this page. `python docs/make_api.py` writes it from the docstrings, and `help()` also shows
+their examples. A class without `jf.` is what a function returns: use it, but do not import or build it.
 """
 
 

@@ -13,7 +13,7 @@ from jaxflow.core.blocks import block_of, block_size, elements_of, is_device_rea
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import narrow
 from jaxflow.core.keys import Key
-from jaxflow.core.spec import field_name, spec_bytes, spec_of
+from jaxflow.core.spec import field_name, spec_bytes
 from jaxflow.data import state as states
 from jaxflow.data.chunks import Chunk, DeviceChunks, HostChunks, chunk_size
 from jaxflow.data.options import Settings
@@ -21,7 +21,7 @@ from jaxflow.data.stages.stage import Stage
 from jaxflow.data.state import Position
 
 # Each array handed out is an output of the compiled program, and outputs are slow to compile.
-_MOST_OUTPUTS, _MOST_KERNELS = 64, 16
+_MOST_OUTPUTS = 32
 # Beside a large element a dispatch costs little, and a chunk of several would leave the CPU's cache.
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 _MOST_STACKED = 2**16
@@ -194,9 +194,7 @@ def _size(stage: Stage, settings: Settings, most: int) -> int:
 
 def _most_separate(layout: Any) -> int:
     """How many elements one dispatch may hand out as arrays of their own."""
-    size = spec_bytes(layout)
-    outputs = _MOST_OUTPUTS if size < _SMALL_BYTES else _MOST_KERNELS if size < _LARGE_BYTES else 0
-    return max(outputs // len(jax.tree.leaves(layout)), 1)
+    return 1 if spec_bytes(layout) >= _LARGE_BYTES else max(_MOST_OUTPUTS // len(jax.tree.leaves(layout)), 1)
 
 
 def _stacked(stage: Stage, addresses: Any) -> Any:
@@ -207,21 +205,16 @@ def _stacked(stage: Stage, addresses: Any) -> Any:
 
 def _separate(stage: Stage, addresses: Any) -> Any:
     elements, kept = _stacked(stage, addresses)
-    count = block_size(elements)
-    # Rows that XLA cannot see through share one compiled copy. Large ones are better written in place.
-    hidden = jax.lax.optimization_barrier([np.int32(row) for row in range(count)])
-
-    def rows(column: Any) -> Any:
-        if spec_bytes(spec_of(column)) >= count * _SMALL_BYTES:
-            return jax.numpy.unstack(column)
-        column = jax.lax.optimization_barrier(column)
-        return [
-            jax.lax.dynamic_index_in_dim(column, row, 0, False, allow_negative_indices=False)
-            for row in hidden
-        ]
-
     columns, structure = jax.tree.flatten(elements)
-    return [structure.unflatten(row) for row in zip(*map(rows, columns), strict=True)], kept
+    if spec_bytes(stage.layout(stage.forms.known[0])) >= _SMALL_BYTES:
+        rows = zip(*map(jax.numpy.unstack, columns), strict=True)
+    else:
+        # Rows that XLA cannot see through share one compiled copy. Large ones are better written in place.
+        numbers = list(np.arange(block_size(elements), dtype=np.int32))
+        columns, hidden = jax.lax.optimization_barrier((columns, numbers))
+        pick = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        rows = zip(*([pick(column, row) for row in hidden] for column in columns), strict=True)
+    return list(map(structure.unflatten, rows)), kept
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -244,6 +237,25 @@ def device_elements(block: Any) -> list[Any]:
             return column
         place = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
         rows = [narrow(row, place) for row in column] if is_itemised(column) else list(narrow(column, place))
-        return object_array(jax.device_put(rows))
+        return object_array(_put(rows))
 
     return elements_of(jax.tree.map_with_path(move, block))
+
+
+def _put(rows: list[Any]) -> list[jax.Array]:
+    """`jax.device_put`, but faster for small rows of one shape: as a program's arguments, they skip its Python."""
+    arrays: list[jax.Array] = []
+    for start in range(0, len(rows), _MOST_OUTPUTS):
+        group = rows[start : start + _MOST_OUTPUTS]
+        shapes = {row.shape for row in group}
+        if len(group) == _MOST_OUTPUTS and len(shapes) == 1 and group[0].nbytes < _SMALL_BYTES:
+            with jax.transfer_guard_host_to_device("allow"):
+                arrays += _unchanged(*group)
+        else:
+            arrays += jax.device_put(group)
+    return arrays
+
+
+@jax.jit
+def _unchanged(*arrays: Any) -> Any:
+    return arrays

@@ -1,5 +1,6 @@
 """Where a pipeline of device data starts."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -76,10 +77,12 @@ class Slices(Source):
 
     def fetch(self, address: Any, form: int) -> Any:
         def row_of(array: Any) -> Any:
-            row = jnp.take(array, address, axis=0, mode="clip")
-            # A CPU overlaps the cache misses of a plain copy, but not those of one fused with a map.
-            apart = row.size >= _WIDE_ROW and jax.default_backend() == "cpu"
-            return jax.lax.optimization_barrier(row) if apart else row
+            width = math.prod(array.shape[1:])
+            if width < _WIDE_ROW or jax.default_backend() != "cpu":
+                return jnp.take(array, address, axis=0, mode="clip")
+            # A CPU gathers flat rows several times as fast, provided that no map is fused into the copy.
+            row = jnp.take(array.reshape(len(array), width), address, axis=0, mode="clip")
+            return jax.lax.optimization_barrier(row).reshape(array.shape[1:])
 
         return jax.tree.map(row_of, self.arrays)
 
