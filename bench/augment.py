@@ -56,6 +56,14 @@ def numpy_batch(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return images * np.float32(1 / 255)
 
 
+def jax_rows(images: jax.Array, some: jax.Array) -> jax.Array:
+    """`images[some]`, in the way that XLA runs fastest on a CPU."""
+    if jax.default_backend() != "cpu":
+        return images[some]
+    flat = images.reshape(len(images), -1).take(some, 0, mode="clip")
+    return jax.lax.optimization_barrier(flat).reshape(-1, *images.shape[1:])
+
+
 def jax_image(key: jax.Array, image: jax.Array) -> jax.Array:
     if image.ndim == 2:
         return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image) / 255.0

@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.nn import relu, relu6
@@ -10,6 +11,23 @@ from jax.nn import relu, relu6
 def conv(x, kernel, stride=1, padding="SAME", groups=1):
     layout = ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, layout, groups)
+
+
+def depthwise(x, kernel, stride):
+    """3 by 3. On a CPU a sum of shifted products is several times as fast as a grouped convolution."""
+    if jax.default_backend() != "cpu":
+        return conv(x, kernel.reshape(3, 3, 1, -1), stride, groups=x.shape[3])
+    side, x = x.shape[1], jnp.pad(x, [(0, 0), (2 - stride, 1), (2 - stride, 1), (0, 0)])
+    return sum(
+        lax.slice(
+            x,
+            (0, top, left, 0),
+            (len(x), top + side - stride + 1, left + side - stride + 1, x.shape[3]),
+            (1, stride, stride, 1),
+        )
+        * kernel[top, left, :, 0]
+        for top, left in itertools.product(range(3), repeat=2)
+    )
 
 
 def norm(w, name, x, epsilon=1e-3):
@@ -52,8 +70,7 @@ def mobilenet_v2(w, x):
     for block in range(17):
         name = f"block_{block}" if block else "expanded_conv"
         y = relu6(norm(w, f"{name}_expand_BN", conv(x, w[f"{name}_expand/kernel"]))) if block else x
-        kernel, stride = w[f"{name}_depthwise/kernel"], 2 if block in (1, 3, 6, 13) else 1
-        y = conv(y, kernel.reshape(3, 3, 1, -1), stride, groups=y.shape[3])
+        y = depthwise(y, w[f"{name}_depthwise/kernel"], 2 if block in (1, 3, 6, 13) else 1)
         y = relu6(norm(w, f"{name}_depthwise_BN", y))
         y = norm(w, f"{name}_project_BN", conv(y, w[f"{name}_project/kernel"]))
         x = x + y if x.shape == y.shape else y

@@ -44,12 +44,16 @@ def freeze(name: str, folder: Path, scale: float) -> None:
     np.save(folder / "logits.npy", function(tf.constant(image)))
 
 
-def tensorflow_session(folder: Path) -> Pass:
+def open_session(path: Path) -> Any:
     import tensorflow as tf
 
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(tf.compat.v1.GraphDef.FromString((folder / "graph.pb").read_bytes()), name="")
-    session, image = tf.compat.v1.Session(graph=graph), np.load(folder / "image.npy")
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
+    return tf.compat.v1.Session(graph=graph)
+
+
+def tensorflow_session(folder: Path) -> Pass:
+    session, image = open_session(folder / "graph.pb"), np.load(folder / "image.npy")
     return lambda _: session.run("Identity:0", {"images:0": image})
 
 

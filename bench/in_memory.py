@@ -68,7 +68,7 @@ def jax_epochs(rows: Rows, filtered: bool) -> Epochs:
     @jax.jit
     def fetch(arrays: Rows, some: Any, key: Any) -> Any:
         key, own = jax.random.split(key)
-        return key, (augment.jax_batch(own, arrays.images[some]), arrays.labels[some])
+        return key, (augment.jax_batch(own, augment.jax_rows(arrays.images, some)), arrays.labels[some])
 
     def batches(epoch: int) -> Any:
         key = jax.random.PRNGKey(epoch)
@@ -218,7 +218,8 @@ def hand_written_scan(rows: Rows) -> Pass:
 
         def step(totals: Any, item: Any) -> Any:
             some, key = item
-            return add_batch(totals, (augment.jax_batch(key, rows.images[some]), rows.labels[some])), None
+            images = augment.jax_batch(key, augment.jax_rows(rows.images, some))
+            return add_batch(totals, (images, rows.labels[some])), None
 
         return jax.lax.scan(step, start, (order, jax.random.split(key, len(order))))[0]
 

@@ -58,24 +58,14 @@ def fit_on_mapped(rows: Rows) -> Pass:
     import jaxflow as jf
 
     trainer, data = jf.Trainer(optax.sgd(RATE), LOSS), jf.Dataset.from_tensor_slices(*rows)
-    return lambda seed: trainer.fit(jf.models.mlp(SIZES), data, batch_size=BATCH, seed=seed).history["loss"][
-        0
-    ]
+    model = jf.models.mlp(SIZES)
+    return lambda seed: trainer.fit(model, data, batch_size=BATCH, seed=seed).history["loss"][0]
 
 
 def _once(title: str, check: Any, contenders: Any, *targets: Any, prepare: Any = None) -> Work:
-    load = load_rows if prepare else Path
+    prepare, load = (prepare, load_rows) if prepare else (lambda *_: None, Path)
     return Work(
-        title,
-        "runs",
-        prepare or (lambda *_: None),
-        load,
-        lambda _: 1,
-        check,
-        contenders,
-        list(targets),
-        True,
-        False,
+        title, "runs", prepare, load, lambda _: 1, check, contenders, list(targets), cold=True, grows=False
     )
 
 

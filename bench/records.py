@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.work import Bound, Contender, Pass, Work
+from bench.work import Bound, Contender, Pass, Work, faster
 
 # tf.data and Grain take a minute or so for a million scalars, so they read a part.
 SLOW_SHARE = 0.04
@@ -178,5 +178,6 @@ WORKS = {
             "tf.data, expert": Contender(tf_data_packing, ("tensorflow",)),
             "Grain": Contender(grain_packing, ("grain",)),
         },
+        [faster(4, "tf.data, expert"), faster(15, "Grain"), faster(1.25, "NumPy by hand")],
     ),
 }

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from bench.augment import jax_batch
+from bench.augment import jax_batch, jax_rows
 from bench.in_memory import jaxflow_dataset, usual_tf_data
 from bench.inputs import BATCH, Rows, count_rows, load_rows, save_fashion
 from bench.work import Bound, Contender, Faster, Pass, Work, faster, within
@@ -108,7 +108,7 @@ def gathering_scan(rows: Rows, size: int, change: Any = lambda key, images: imag
 
         def step(params: Any, item: Any) -> Any:
             some, key = item
-            return _step(model)(params, (change(key, rows.images[some]), rows.labels[some]))
+            return _step(model)(params, (change(key, jax_rows(rows.images, some)), rows.labels[some]))
 
         return jax.lax.scan(step, params, (order, jax.random.split(key, len(order))))
 

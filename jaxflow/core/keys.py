@@ -27,9 +27,12 @@ def word(value: Any) -> Any:
 def mix(x: Any) -> Any:
     """A bijection of uint32 in which each input bit reaches every output bit (MurmurHash3's constants)."""
     with np.errstate(over="ignore"):
-        x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
-        x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> np.uint32(16))
+        x = x ^ (x >> np.uint32(16))
+        x *= np.uint32(0x85EBCA6B)
+        x ^= x >> np.uint32(13)
+        x *= np.uint32(0xC2B2AE35)
+        x ^= x >> np.uint32(16)
+    return x
 
 
 def fold(key: Key, *values: Any) -> Key:

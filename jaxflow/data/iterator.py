@@ -9,22 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import block_of, block_size, elements_of, is_device_ready, is_itemised, to_numpy
+from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, to_numpy
 from jaxflow.core.columns import object_array
-from jaxflow.core.device import narrow
 from jaxflow.core.keys import Key
-from jaxflow.core.spec import field_name, spec_bytes
+from jaxflow.core.spec import spec_bytes
 from jaxflow.data import state as states
 from jaxflow.data.chunks import Chunk, DeviceChunks, HostChunks, chunk_size
 from jaxflow.data.options import Settings
+from jaxflow.data.separating import MOST_OUTPUTS, device_elements, most_separate, unstack
 from jaxflow.data.stages.stage import Stage
 from jaxflow.data.state import Position
 
-# Each array handed out is an output of the compiled program, and outputs are slow to compile.
-_MOST_OUTPUTS = 32
-# Beside a large element a dispatch costs little, and a chunk of several would leave the CPU's cache.
-_SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 _MOST_STACKED = 2**16
+# A shorter pass over host data saves less, by moving its elements in groups, than compiling that costs.
+_WORTH_COMPILING = 1024
 
 
 class Reader:
@@ -99,9 +97,10 @@ class DatasetIterator(Reader):
         chunks: DeviceChunks | HostChunks
         if stage.runs_on_host:
             size = _size(stage, settings, _MOST_STACKED if numpy else 1024)
-            chunks = HostChunks(stage, settings, size, 1, _host_elements if numpy else device_elements)
+            size = size - size % MOST_OUTPUTS or size
+            chunks = HostChunks(stage, settings, size, 1, _host_elements if numpy else _mover(stage))
         else:
-            most = _MOST_STACKED if numpy else _most_separate(stage.layout(stage.forms.known[0]))
+            most = _MOST_STACKED if numpy else most_separate(stage.layout(stage.forms.known[0]))
             chunks = DeviceChunks(
                 stage, settings, _size(stage, settings, most), _stacked if numpy else _separate
             )
@@ -192,11 +191,6 @@ def _size(stage: Stage, settings: Settings, most: int) -> int:
     return chunk_size(stage, settings.chunk_bytes, size, most)
 
 
-def _most_separate(layout: Any) -> int:
-    """How many elements one dispatch may hand out as arrays of their own."""
-    return 1 if spec_bytes(layout) >= _LARGE_BYTES else max(_MOST_OUTPUTS // len(jax.tree.leaves(layout)), 1)
-
-
 def _stacked(stage: Stage, addresses: Any) -> Any:
     """Every element as if it had the usual form, and the addresses of any that do not."""
     elements = jax.vmap(lambda address: stage.fetch(address, stage.forms.known[0]))(addresses)
@@ -205,16 +199,7 @@ def _stacked(stage: Stage, addresses: Any) -> Any:
 
 def _separate(stage: Stage, addresses: Any) -> Any:
     elements, kept = _stacked(stage, addresses)
-    columns, structure = jax.tree.flatten(elements)
-    if spec_bytes(stage.layout(stage.forms.known[0])) >= _SMALL_BYTES:
-        rows = zip(*map(jax.numpy.unstack, columns), strict=True)
-    else:
-        # Rows that XLA cannot see through share one compiled copy. Large ones are better written in place.
-        numbers = list(np.arange(block_size(elements), dtype=np.int32))
-        columns, hidden = jax.lax.optimization_barrier((columns, numbers))
-        pick = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-        rows = zip(*([pick(column, row) for row in hidden] for column in columns), strict=True)
-    return list(map(structure.unflatten, rows)), kept
+    return unstack(elements), kept
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -222,40 +207,15 @@ def _fetch_row(structure: Any, form: int, leaves: Any, addresses: Any, row: Any)
     return structure.unflatten(leaves).fetch(jax.tree.map(lambda leaf: leaf[row], addresses), form)
 
 
+def _mover(stage: Stage) -> Callable[[Any], list[Any]]:
+    if 0 <= stage.length < _WORTH_COMPILING:
+        return device_elements
+    usual = functools.cache(lambda: {s.shape for s in jax.tree.leaves(stage.layout(stage.forms.known[0]))})
+    return lambda block: device_elements(block, usual() if block_size(block) >= MOST_OUTPUTS else ())
+
+
 def _host_elements(block: Any) -> list[Any]:
     def real(column: np.ndarray) -> np.ndarray:
         return object_array(map(to_numpy, column)) if is_itemised(column) else column
 
     return elements_of(jax.tree.map(real, block))
-
-
-def device_elements(block: Any) -> list[Any]:
-    """The block's elements, with their numbers on the device. Text and dates stay as they are."""
-
-    def move(path: Any, column: np.ndarray) -> np.ndarray:
-        if not is_device_ready(column[0]):
-            return column
-        place = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
-        rows = [narrow(row, place) for row in column] if is_itemised(column) else list(narrow(column, place))
-        return object_array(_put(rows))
-
-    return elements_of(jax.tree.map_with_path(move, block))
-
-
-def _put(rows: list[Any]) -> list[jax.Array]:
-    """`jax.device_put`, but faster for small rows of one shape: as a program's arguments, they skip its Python."""
-    arrays: list[jax.Array] = []
-    for start in range(0, len(rows), _MOST_OUTPUTS):
-        group = rows[start : start + _MOST_OUTPUTS]
-        shapes = {row.shape for row in group}
-        if len(group) == _MOST_OUTPUTS and len(shapes) == 1 and group[0].nbytes < _SMALL_BYTES:
-            with jax.transfer_guard_host_to_device("allow"):
-                arrays += _unchanged(*group)
-        else:
-            arrays += jax.device_put(group)
-    return arrays
-
-
-@jax.jit
-def _unchanged(*arrays: Any) -> Any:
-    return arrays

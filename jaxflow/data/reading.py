@@ -17,8 +17,9 @@ from jaxflow.core.errors import ArgumentError, OutOfRangeError, UsageError
 from jaxflow.core.keys import Key, Seed, run_key
 from jaxflow.data import caching, compiled, resolve
 from jaxflow.data.composing import with_eager
-from jaxflow.data.iterator import DatasetIterator, device_elements
+from jaxflow.data.iterator import DatasetIterator
 from jaxflow.data.options import Settings
+from jaxflow.data.separating import device_elements
 from jaxflow.data.stages.slice import Slice
 from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Stage
 

@@ -18,7 +18,7 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.errors import RecordError, StateError
 from jaxflow.core.keys import Key
 from jaxflow.data.identity import difference, outline
-from jaxflow.data.stages.cursor import Fault, Held, Scratch
+from jaxflow.data.stages.cursor import Fault, Held, Row, Scratch
 from jaxflow.data.stages.stage import Stage
 
 VERSION = 1
@@ -109,7 +109,7 @@ def _encode(node: Any) -> Any:
             return {"fault": int(jax.device_get(node.code))}
         case Held():
             return {"held": [_encode(node.form), _encode(node.slots)]}
-        case tuple():
+        case tuple() | Row():
             return [_encode(each) for each in node]
         case dict():
             return {"dict": [[name, _encode(value)] for name, value in node.items()]}

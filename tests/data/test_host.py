@@ -234,3 +234,17 @@ def test_other_libraries_datasets_are_sources(library):
         source = module.utils.data.StackDataset(x=module.utils.data.TensorDataset(module.arange(9)))
     dataset = Dataset.from_source(source).map(lambda record: jax.tree.leaves(record)[0])
     assert listed(dataset.shuffle().batch(4)) == listed(Dataset.range(9).shuffle().batch(4))
+
+
+@pytest.mark.parametrize("rows", [3 * 1100, 3 * 1100 + 1])
+def test_a_long_pass_moves_each_batch_to_the_device_as_it_is(tmp_path, rows):
+    values = np.arange(rows * 2).reshape(rows, 2)
+    np.save(tmp_path / "values.npy", values)
+    names = np.arange(rows).astype(str)
+    data = Dataset.from_tensor_slices(np.load(tmp_path / "values.npy", "r"), names).batch(3)
+    with jax.transfer_guard_host_to_device("disallow"):
+        batches = list(data)
+    assert all(isinstance(numbers, jax.Array) for numbers, _ in batches)
+    assert list(map(plain, batches)) == [
+        (values[i : i + 3].tolist(), names[i : i + 3].tolist()) for i in range(0, rows, 3)
+    ]

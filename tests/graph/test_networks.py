@@ -31,13 +31,13 @@ def compilations():
 
 @pytest.mark.parametrize("name", graphs.SIDES)
 def test_classifiers(oracle, tmp_path, name):
-    graphs.freeze(name, tmp_path)
-    path, x = tmp_path / f"{name}.pb", graphs.images_for(name, 2)
-    expected = graphs.tensorflow_session()(path)(x)
+    graphs.freeze(name, tmp_path, scale=1)
+    path, x = tmp_path / "graph.pb", normal(2, graphs.SIDES[name], graphs.SIDES[name], 3)
+    expected = graphs.open_session(path).run("Identity:0", {"images:0": x})
     graph = jf.load_graphdef(path)
     error = np.abs(graph(x) - expected).max()
     assert error < 1e-3 * expected.std() and error < 0.02 * np.abs(expected[0] - expected[1]).max()
-    with np.load(path.with_suffix(".npz")) as weights:
+    with np.load(tmp_path / "weights.npz") as weights:
         assert len(graph.params) == sum("moving_variance" not in key for key in weights)
 
 

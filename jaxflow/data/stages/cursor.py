@@ -1,5 +1,6 @@
 """The special parts of cursors and addresses. Everything else in them is tuples, dicts and integers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,18 @@ class Held:
 
     form: Any
     slots: Any
+
+
+class Row:
+    """The leaves of a held element, left where they are in a block's columns."""
+
+    __slots__ = ("columns", "index")
+
+    def __init__(self, columns: list[np.ndarray], index: int) -> None:
+        self.columns, self.index = columns, index
+
+    def __iter__(self) -> Iterator[Any]:
+        return (column[self.index] for column in self.columns)
 
 
 def faults_in(cursor: Any) -> list[Any]:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.blocks import column_of, take_rows
+from jaxflow.core.blocks import column_of, is_itemised, take_rows
 from jaxflow.core.columns import object_array
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import run_key
-from jaxflow.data.stages.cursor import Held
+from jaxflow.data.stages.cursor import Held, Row
 from jaxflow.data.stages.forms import MAX_BRANCHES
 from jaxflow.data.stages.stage import Stage, form_at
 
@@ -100,7 +100,11 @@ def hold_block(block: Any, size: int) -> Held:
     slots = np.empty(size, object)
     if block is not None:
         columns, structure = jax.tree.flatten(block)
-        slots[: len(columns[0])] = object_array([(structure, row) for row in zip(*columns, strict=True)])
+        count = len(columns[0])
+        # A Row keeps its whole block alive, as a view of a dense column would, but an item need not.
+        lazy = not any(map(is_itemised, columns))
+        rows = [Row(columns, index) for index in range(count)] if lazy else zip(*columns, strict=True)
+        slots[:count] = object_array([(structure, row) for row in rows])
     return Held(None, slots)
 
 
@@ -109,4 +113,7 @@ def release(stage: Stage, held: Held) -> Any:
     structures, rows = zip(*held.slots, strict=True)
     # A restored state holds leaves alone.
     structure = jax.tree.structure(stage.spec) if structures[0] is None else structures[0]
-    return structure.unflatten([column_of(items) for items in zip(*rows, strict=True)])
+    columns = getattr(rows[0], "columns", None)
+    if columns is None or any(getattr(row, "columns", None) is not columns for row in rows):
+        return structure.unflatten([column_of(items) for items in zip(*rows, strict=True)])
+    return structure.unflatten(take_rows(columns, np.array([row.index for row in rows])))

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import is_itemised
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key
@@ -60,12 +59,10 @@ class Pack(Unary):
 
     def _load(self, engine: Engine, key: Key, inner: Any) -> tuple[Any, list[Any], np.ndarray, bool]:
         """The cursor after the next block, each field's sequences, where they start, and whether more follow."""
-        ask = 64 if self.parent.computed or not self.parent.reach else 1024
+        ask = 64 if self.parent.computed or not self.parent.reach else 4096
         inner, addresses, got = self.parent.pull(engine, key, inner, ask, ask)
         columns = jax.tree.leaves(read_first(self.parent, engine, addresses, got)) if got else []
-        columns = [
-            [np.asarray(x) for x in column] if is_itemised(column) else list(column) for column in columns
-        ]
+        columns = [list(map(np.asarray, column)) for column in columns]
         lengths = [list(map(len, column)) for column in columns] or [[]]
         if any(other != lengths[0] for other in lengths):
             raise DataError("pack(): the sequences in one element must have the same length.")
@@ -114,7 +111,9 @@ class Pack(Unary):
                 steps = np.concatenate([steps, np.zeros((padding, *steps.shape[1:]), steps.dtype)])
             return steps.reshape(count, self.size, *steps.shape[1:])
 
-        starts = np.union1d(beginnings, np.arange(count) * self.size)
+        # Both parts are sorted, which a stable sort merges far faster than union1d does.
+        starts = np.sort(np.concatenate([beginnings, np.arange(count) * self.size]), kind="stable")
+        starts = starts[np.diff(starts, prepend=-1) > 0]
         lengths, numbers = np.diff(starts, append=filled), np.arange(len(starts))
         segments = numbers - np.searchsorted(starts, starts - starts % self.size) + 1
         positions = np.arange(filled, dtype=np.int32)

@@ -1,7 +1,7 @@
 """`padded_batch` and `bucket_by_sequence_length`: batches of sequences, at a few fixed widths."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -172,7 +172,7 @@ class Bucket(Unary):
         whole = (self.drop_remainder or self.length == INFINITE) and len(set(self.sizes)) == 1
         return self.padding.layout(self.sizes[0] if whole else None)
 
-    def _length(self, leaves: tuple[Any, ...]) -> int:
+    def _length(self, leaves: Iterable[Any]) -> int:
         if self.measure is None:
             return max(
                 leaf.shape[0] for leaf, varies in zip(leaves, self.padding.varies, strict=True) if varies

@@ -1,0 +1,70 @@
+"""Turning a stack of elements into device arrays of their own, with few dispatches."""
+
+import functools
+import math
+from collections.abc import Container
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflow.core.blocks import block_size, dense, elements_of, is_device_ready, is_itemised
+from jaxflow.core.columns import object_array
+from jaxflow.core.device import narrow
+from jaxflow.core.spec import field_name, spec_bytes
+
+# Each array handed out is an output of a compiled program, and outputs are slow to compile.
+MOST_OUTPUTS = 32
+# Beside a large element a dispatch costs little, and a chunk of several would leave the CPU's cache.
+_SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
+
+
+def most_separate(layout: Any) -> int:
+    """How many elements one dispatch may hand out."""
+    return 1 if spec_bytes(layout) >= _LARGE_BYTES else max(MOST_OUTPUTS // len(jax.tree.leaves(layout)), 1)
+
+
+def unstack(elements: Any) -> list[Any]:
+    """The rows of a pytree of traced arrays."""
+    columns, structure = jax.tree.flatten(elements)
+    count = block_size(elements)
+    if sum(column.size * column.dtype.itemsize for column in columns) >= count * _SMALL_BYTES:
+        rows = zip(*map(jax.numpy.unstack, columns), strict=True)
+    else:
+        # Rows that XLA cannot see through share one compiled copy. Large ones are better written in place.
+        columns, hidden = jax.lax.optimization_barrier((columns, list(np.arange(count, dtype=np.int32))))
+        pick = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        rows = zip(*([pick(column, row) for row in hidden] for column in columns), strict=True)
+    return list(map(structure.unflatten, rows))
+
+
+_compiled_unstack = jax.jit(unstack)
+
+
+def device_elements(block: Any, usual_shapes: Container[Any] = ()) -> list[Any]:
+    """A host block's elements, with their numbers on the device. Text and dates stay as they are.
+
+    Small rows of `usual_shapes` move in groups, which is faster but compiles once for each shape.
+    """
+
+    def move(path: Any, column: np.ndarray) -> np.ndarray:
+        if not is_device_ready(column[0]):
+            return column
+        place = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
+        rows: list[jax.Array] = []
+        for start in range(0, len(column), MOST_OUTPUTS):
+            group = column[start : start + MOST_OUTPUTS]
+            if len(group) == MOST_OUTPUTS and _are_small_and_usual(group, usual_shapes):
+                rows += _compiled_unstack(narrow(dense(group, place), place))
+            else:
+                rows += jax.device_put([narrow(row, place) for row in group])
+        return object_array(rows)
+
+    with jax.transfer_guard_host_to_device("allow"):
+        return elements_of(jax.tree.map_with_path(move, block))
+
+
+def _are_small_and_usual(rows: np.ndarray, usual_shapes: Container[Any]) -> bool:
+    shape = rows[0].shape
+    alike = not is_itemised(rows) or all(row.shape == shape for row in rows)
+    return alike and shape in usual_shapes and math.prod(shape) * rows[0].dtype.itemsize < _SMALL_BYTES
