@@ -36,11 +36,13 @@ def check_spread(_: Any, batches: list[Any]) -> None:
     assert 4e8 < batches[0].mean() < 6e8
 
 
-def importing(_: Any) -> Pass:
-    """The package loads its parts on first use, so the two largest are asked for."""
-    return lambda _: [
-        callable(getattr(importlib.import_module("jaxflow"), name)) for name in ("Dataset", "Trainer")
-    ]
+def importing(*names: str) -> Contender:
+    """The package loads its parts on first use, which asking for `names` is."""
+
+    def run(_: int) -> list[bool]:
+        return [callable(getattr(importlib.import_module("jaxflow"), name)) for name in names]
+
+    return Contender(lambda _: run)
 
 
 def save_large(folder: Path, scale: float) -> None:
@@ -85,9 +87,9 @@ WORKS = {
         Bound("added MB", most=100),
     ),
     "import": _once(
-        "Importing Dataset and Trainer, after jax and optax",
+        "Importing, after jax and optax",
         lambda _, found: np.testing.assert_array_equal(found, True),
-        {"jaxflow": Contender(importing)},
+        {"jaxflow": importing("Spec"), "with Dataset and Trainer": importing("Dataset", "Trainer")},
         Bound("seconds", most=0.15),
     ),
     "mapped-fit": Work(

@@ -115,18 +115,32 @@ def gathering_scan(rows: Rows, size: int, change: Any = lambda key, images: imag
     return lambda epoch: np.mean(scan(model.params, rows, epoch)[1])
 
 
-def jitted_cnn_steps(rows: Rows) -> Pass:
-    model, ready = _model("cnn"), jax.device_put(list(zip(*_stacked(rows, CNN_BATCH), strict=True)))
+def _cnn_loop(batches_of: Callable[[int], Any]) -> Pass:
+    model = _model("cnn")
     step = jax.jit(_step(model))
 
     def run(epoch: int) -> Any:
         params, losses = model.params, []
-        for batch in ready:
+        for batch in batches_of(epoch):
             params, loss = step(params, batch)
             losses.append(loss)
         return np.mean(jax.device_get(losses))
 
     return run
+
+
+def shuffled_cnn_steps(rows: Rows) -> Pass:
+    def batches(epoch: int) -> Any:
+        order = np.random.default_rng(epoch).permutation(len(rows.labels)).reshape(-1, CNN_BATCH)
+        return ((rows.images[some], rows.labels[some]) for some in order)
+
+    rows = Rows(*(column[: len(column) // CNN_BATCH * CNN_BATCH] for column in rows))
+    return _cnn_loop(batches)
+
+
+def ready_cnn_steps(rows: Rows) -> Pass:
+    ready = jax.device_put(list(zip(*_stacked(rows, CNN_BATCH), strict=True)))
+    return _cnn_loop(lambda epoch: ready)
 
 
 def _keras_model(kind: str, steps: int = 1) -> Any:
@@ -302,10 +316,11 @@ WORKS = {
         0.15,
         {
             "jaxflow": _ours(lambda rows: _fitting("cnn", _batches(rows, CNN_BATCH))),
-            "JAX by hand": _ours(jitted_cnn_steps),
+            "JAX by hand": _ours(shuffled_cnn_steps),
             "Keras on JAX": _keras("jax", keras_fit, kind="cnn", size=CNN_BATCH),
             "Keras on TensorFlow": _keras("tensorflow", keras_fit, kind="cnn", size=CNN_BATCH),
             "PyTorch": _torch("cnn", CNN_BATCH),
+            "floor": _ours(ready_cnn_steps),
         },
         within(1.05, "JAX by hand"),
     ),

@@ -34,7 +34,7 @@ class Outline(NamedTuple):
     state: Any
     totals: Totals
     looped: bool
-    steps: int
+    steps: int  # in one dispatch or, if not looped, between two waits for the device
 
 
 class Program:
@@ -45,6 +45,8 @@ class Program:
         self.step = jax.jit(step, inline=True)
         self.metrics = metrics
         self.run = jax.jit(self._run, static_argnums=0, donate_argnums=1)
+        # For each device or sharding, what keeps `run`'s bounds there, so that later runs need not send them.
+        self.bounds: dict[Any, Callable[[int, int], jax.Array]] = {}
         self._first = jax.jit(lambda batches: batches.at(0))
         self._traced = jax.jit(self.advance)
 
@@ -74,10 +76,9 @@ class Program:
         )
         flops, convolves = _work(traced.jaxpr)
         # XLA's CPU convolutions can be much slower inside a loop than alone.
-        if platform == "cpu" and convolves:
-            return Outline(after, empty, False, 1)
+        looped = not (platform == "cpu" and convolves)
         budget = CPU_FLOPS if platform == "cpu" else ACCELERATOR_FLOPS
-        return Outline(after, empty, True, max(1, min(MAX_STEPS, int(budget / max(flops, 1)))))
+        return Outline(after, empty, looped, max(1, min(MAX_STEPS, int(budget / max(flops, 1)))))
 
     def _run(self, mode: Mode, state: Any, totals: Totals, fixed: Any, batches: Any, bounds: Any) -> Any:
         """The steps from `bounds[0]` up to `bounds[1]`. These are traced, so any cut gives the same bits."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxflow.train.callbacks.callback import Hooks
 from jaxflow.train.cursor import Cursor
 from jaxflow.train.parallel import Placement
-from jaxflow.train.program import Mode, Outline, Program
+from jaxflow.train.program import MAX_STEPS, Mode, Outline, Program
 from jaxflow.train.progress import Progress
 from jaxflow.train.totals import Totals, check_labels
 
@@ -27,7 +27,8 @@ class Stepper:
         self.batch: Any = None
         self.halts = phase == "train" and hooks.halts
         self.step_logs = hooks.wants_steps(phase)
-        self._bounds = functools.lru_cache(256)(lambda *pair: place.put(np.array(pair, np.int32)))
+        put = functools.lru_cache(MAX_STEPS)(lambda *pair: place.put(np.array(pair, np.int32)))
+        self._bounds = program.bounds.setdefault(place.default, put)
         self.fixed: Any = None  # what every step is given besides the state
         self.reset()
 
@@ -67,8 +68,7 @@ class Stepper:
             segment = cursor.next(min(n for n in (self._chunk(), allowed, remaining) if n is not None))
             if segment is None:
                 break
-            if self.outline is None:
-                self.prepare(self.program.batch_shapes(segment.batches))
+            outline = self.outline or self.prepare(self.program.batch_shapes(segment.batches))
             if self.step_logs:
                 self.hooks.call(f"on_{self.phase}_batch_begin", self.steps, {})
             before, done = self.empty if self.totals is None else self.totals, self.steps
@@ -79,6 +79,8 @@ class Stepper:
             self.steps += segment.stop - segment.start
             if self.step_logs or (self.halts and not self.mode.looped):
                 before, done = self.totals, self.steps
+            elif not outline.looped and done % outline.steps:
+                continue
             if done:
                 self._inspect(before)
                 progress.update(done, functools.partial(self.program.result, before))
