@@ -13,7 +13,7 @@ import jaxflow as jf
 from jaxflow.core.columns import Column
 from jaxflow.data.iterator import DatasetIterator
 from jaxflow.graph.loaded import LoadedModel
-from jaxflow.minibatch import MinibatchData
+from jaxflow.minibatch.data import MinibatchData
 from jaxflow.train.state import Run, TrainState
 
 # Public methods return these, but they are not built directly.

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from jaxflow.graph.function import Function, trace
     from jaxflow.graph.graphdef import load_graphdef
     from jaxflow.graph.saving import load, save
-    from jaxflow.minibatch import MinibatchSource
+    from jaxflow.minibatch.source import MinibatchSource
     from jaxflow.train import callbacks, metrics
     from jaxflow.train.checkpoint import Checkpoint
     from jaxflow.train.loop import loop
@@ -55,7 +55,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "Function": "graph.function",
     "INFINITE": "data.stages.stage",
-    "MinibatchSource": "minibatch",
+    "MinibatchSource": "minibatch.source",
     "Model": "train.model",
     "Options": "data.options",
     "Trainer": "train.trainer",

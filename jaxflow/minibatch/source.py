@@ -1,81 +1,25 @@
-"""CNTK's `MinibatchSource`, over any dataset of named streams."""
+"""`MinibatchSource`: sweeps over a dataset, cut into minibatches."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.blocks import is_itemised
-from jaxflow.core.columns import object_array
-from jaxflow.core.device import narrow
-from jaxflow.core.errors import ArgumentError, DataError, StateError, UsageError
+from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.keys import Seed, seed_words
-from jaxflow.core.spec import RaggedSpec, Spec, is_numeric
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.stages.elements import first_block
 from jaxflow.data.stages.minibatches import Minibatches, SequencePadding
 from jaxflow.data.stages.stage import INFINITE
-from jaxflow.io.ctf import StreamColumns
 from jaxflow.io.streams import Stream
+from jaxflow.minibatch.data import MinibatchData
+from jaxflow.minibatch.fields import field_keys, holds_sequences, sizing_stream
 
 _STATE_VERSION = 1
 _MAX_EMPTY_SWEEPS = 1000
 _END: Any = object()
-
-
-@dataclass(frozen=True, eq=False)
-class MinibatchData:
-    """One stream's part of a minibatch.
-
-    `lengths` has each sequence's number of samples. `sweep_end` is whether the minibatch reached
-    the last sequence of a sweep.
-    """
-
-    name: str
-    lengths: np.ndarray
-    sweep_end: bool
-    _items: list[Any] = field(repr=False)
-    _is_sequence: bool = field(repr=False)
-
-    @property
-    def num_sequences(self) -> int:
-        return len(self.lengths)
-
-    @property
-    def num_samples(self) -> int:
-        return int(self.lengths.sum())
-
-    @property
-    def mask(self) -> np.ndarray:
-        """CNTK's codes, of shape `(sequences, longest)`: 2 at a first step, 1 after it, 0 at padding."""
-        steps = np.arange(self.lengths.max())
-        return ((steps < self.lengths[:, None]) * (1 + (steps == 0))).astype(np.int8)
-
-    @functools.cached_property
-    def data(self) -> Any:
-        """A JAX array of shape `(sequences, ...)`, or for a stream of sequences `(sequences, longest, ...)`.
-
-        Sequences are padded with zeros at the end. Text and dates stay in a NumPy array.
-        """
-        if isinstance(self._items[0], str | bytes):
-            return object_array(self._items)
-        items = [np.asarray(item) for item in self._items]
-        shapes = list(dict.fromkeys(item.shape[self._is_sequence :] for item in items))
-        if len(shapes) > 1:
-            raise DataError(
-                f"Stream {self.name!r} has samples of shapes {shapes[0]} and {shapes[1]}. Resize them, or if "
-                "they are sequences, declare it with jf.io.Stream(..., sequence=True)."
-            )
-        if self._is_sequence:
-            array = np.zeros((len(items), self.lengths.max(), *shapes[0]), items[0].dtype)
-            array[self.mask > 0] = np.concatenate(items)
-        else:
-            array = np.array(items)
-        return jax.device_put(narrow(array, f"Stream {self.name!r}")) if is_numeric(array.dtype) else array
 
 
 class _Sweep:
@@ -152,13 +96,11 @@ class MinibatchSource:
         self._max_samples = None if max_samples is None else integer(max_samples, "max_samples", 0)
         given = [streams] if isinstance(streams, str | Stream) else list(streams or ())
         declared = {stream.name: stream for stream in given if isinstance(stream, Stream)}
-        self._keys = _field_keys(
-            dataset.element_spec, [s.name if isinstance(s, Stream) else s for s in given]
-        )
+        self._keys = field_keys(dataset.element_spec, [s.name if isinstance(s, Stream) else s for s in given])
         self._sequences = [
-            name for name, key in self._keys.items() if _is_sequence(dataset, key, declared.get(name))
+            name for name, key in self._keys.items() if holds_sequences(dataset, key, declared.get(name))
         ]
-        sizing = defines_mb_size or _sizing_stream(dataset, list(declared.values()))
+        sizing = defines_mb_size or sizing_stream(dataset, list(declared.values()))
         if sizing not in (None, *self._keys) and unit == "samples":
             raise ArgumentError(
                 f"Stream {sizing!r} defines the minibatch size, but the streams are {list(self._keys)}. "
@@ -332,48 +274,3 @@ class _Pick:
             arguments[0] if len(arguments) == 1 and isinstance(arguments[0], dict | tuple) else arguments
         )
         return jax.tree.map(lambda key: element[key], self.keys)
-
-
-def _field_keys(spec: Any, names: list[str]) -> dict[str, Any]:
-    """Each stream's key in an element."""
-    fields = dict(enumerate(spec)) if isinstance(spec, tuple) else spec
-    if not isinstance(fields, dict) or not all(isinstance(each, Spec) for each in fields.values()):
-        raise UsageError(
-            f"MinibatchSource needs elements that are a dict or tuple of arrays, not {spec}.\n"
-            '    name the streams:  dataset.map(lambda x: {"features": x})'
-        )
-    if isinstance(spec, dict):
-        if unknown := [name for name in names if name not in spec]:
-            raise ArgumentError(f"There is no stream {unknown[0]!r}. The streams are {list(spec)}.")
-        return {name: name for name in names or spec}
-    names = names or getattr(spec, "_fields", ["features", "labels"])
-    if not len(set(names)) == len(names) == len(spec):
-        raise ArgumentError(f"The elements have {len(spec)} fields, so streams must give that many names.")
-    return {name: place for place, name in enumerate(names)}
-
-
-def _is_sequence(dataset: Dataset, key: Any, stream: Stream | None) -> bool:
-    spec = dataset.element_spec[key]
-    if stream is not None and stream.sequence is not None:
-        if stream.sequence and not spec.shape:
-            raise ArgumentError(f"Stream {stream.name!r} is declared a sequence, but it is {spec}.")
-        return stream.sequence
-    if isinstance(spec, RaggedSpec) or None in spec.shape:
-        return isinstance(spec, RaggedSpec) or None not in spec.shape[1:]
-    if stream is not None and len(spec.shape) > 1 and np.prod(spec.shape[1:]) == stream.dim:
-        return True
-    # A spec that was guessed from one element does not show what varies.
-    sample = first_block(dataset._stage, 64) if dataset._stage.guessed and spec.shape else None
-    return sample is not None and is_itemised(sample[key]) and len({item.shape for item in sample[key]}) > 1
-
-
-def _sizing_stream(dataset: Dataset, streams: list[Stream]) -> str | None:
-    """The stream with `defines_mb_size`, among `streams` or else among those that CTF files were read as."""
-    sources = (getattr(stage, "columns", None) for stage in dataset._stage.walk())
-    streams = streams or [
-        stream for source in sources if isinstance(source, StreamColumns) for stream in source.streams
-    ]
-    names = sorted({stream.name for stream in streams if stream.defines_mb_size})
-    if len(names) > 1:
-        raise ArgumentError(f"Only one stream can have defines_mb_size, but {names} do.")
-    return names[0] if names else None

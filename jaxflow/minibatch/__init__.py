@@ -1,0 +1,1 @@
+"""CNTK's minibatches, over any dataset of named streams."""
