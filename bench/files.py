@@ -24,11 +24,12 @@ def map_rows(folder: Path) -> Rows:
     return load_rows(folder, "r")
 
 
-def jaxflow_mapped(rows: Rows) -> Pass:
+def jaxflow_mapped(rows: Rows, reader: str = "as_numpy_iterator") -> Pass:
+    """By default the batches are NumPy arrays, as the peers' are."""
     import jaxflow as jf
 
     data = jf.Dataset.from_tensor_slices(*rows).shuffle().batch(BATCH)
-    return lambda epoch: consume(data.iterate(epoch=epoch), (WIDTH,))
+    return lambda epoch: consume(getattr(data, reader)(epoch=epoch), (WIDTH,))
 
 
 def _gatherer(rows: Rows) -> Any:
@@ -224,6 +225,7 @@ WORKS = {
         check_mapped,
         {
             "jaxflow": Contender(jaxflow_mapped, ("jaxflow",)),
+            "jaxflow, JAX arrays": Contender(lambda rows: jaxflow_mapped(rows, "iterate"), ("jaxflow",)),
             "NumPy by hand": Contender(numpy_mapped),
             "tf.data, expert": Contender(tf_data_mapped, ("tensorflow",)),
             "Grain": Contender(grain_mapped, ("grain",)),
@@ -269,5 +271,6 @@ WORKS = {
         check_file,
         {"jaxflow": Contender(jaxflow_ctf, ("jaxflow",))},
         [Bound("per second", least=50e6)],
+        loads=lambda folder: map_rows(folder).images.size * 4,
     ),
 }

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bench.work import Bound, Contender, Pass, Work, faster
@@ -109,6 +111,28 @@ def numpy_packing(corpus: Corpus) -> Pass:
     return run
 
 
+def jax_packing(corpus: Corpus) -> Pass:
+    """Finds each token's sequence by a running count of the starts in its row, for a whole epoch at once."""
+
+    @jax.jit
+    def pack(corpus: Corpus, order: Any) -> Any:
+        lengths = jnp.diff(corpus.offsets)[order]
+        starts, places = lengths.cumsum() - lengths, jnp.arange(len(corpus.tokens)).reshape(-1, ROW)
+        marks = jnp.zeros(places.size, np.int32).at[starts].set(1, unique_indices=True).reshape(-1, ROW)
+        ids = marks.cumsum(1) + jnp.searchsorted(starts, places[:, :1]) - 1
+        steps = places - starts.take(ids, mode="clip")
+        tokens = corpus.tokens.take(corpus.offsets[order].take(ids, mode="clip") + steps, mode="clip")
+        columns = tokens, ids, jnp.minimum(steps, jnp.arange(ROW)[None])
+        return [column.reshape(-1, ROWS_PER_BATCH, ROW) for column in columns]
+
+    def run(epoch: int) -> Any:
+        order = np.random.default_rng(epoch).permutation(len(corpus.offsets) - 1)
+        return _add_packed(zip(*jax.device_get(pack(corpus, order)), strict=True))
+
+    corpus = jax.device_put(corpus)
+    return run
+
+
 def tf_data_packing(corpus: Corpus) -> Pass:
     import tensorflow as tf
 
@@ -174,6 +198,7 @@ WORKS = {
         check_packing,
         {
             "jaxflow": Contender(jaxflow_packing, ("jaxflow",)),
+            "JAX by hand": Contender(jax_packing),
             "NumPy by hand": Contender(numpy_packing),
             "tf.data, expert": Contender(tf_data_packing, ("tensorflow",)),
             "Grain": Contender(grain_packing, ("grain",)),

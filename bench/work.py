@@ -58,4 +58,6 @@ class Work:
     cold: bool = False
     # Whether it also runs at ten times the size.
     grows: bool = True
+    # The bytes of data that a pass itself loads or puts on the device, which do not count as added memory.
+    loads: Callable[[Any], int] = lambda inputs: 0
     needs: tuple[str, ...] = ()

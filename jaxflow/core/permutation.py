@@ -58,6 +58,12 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
 
     # An index out of range might never walk back into it.
     start = xp.minimum(word(indices), word(size - 1)), xp.ones(indices.shape, bool)
+    if engine.on_host and indices.ndim and not (np.ndim(key[0]) or np.ndim(key[1])):
+        # NumPy, whose shapes are free, takes only the few points that need it on another trip.
+        x, pending = walk(start)
+        while pending.any():
+            x[pending], pending[pending] = walk((x[pending], True))
+        return x.astype(indices.dtype)
     return engine.loop(lambda state: state[1].any(), walk, start)[0].astype(indices.dtype)
 
 

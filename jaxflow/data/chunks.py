@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ from jaxflow.data.stages.forms import slice_runs
 from jaxflow.data.stages.stage import INFINITE, Stage, discard
 from jaxflow.data.state import Position, like
 from jaxflow.data.threads import ThreadedEngine
+
+# A chunk that is read faster than this gains less from a thread than handing over the GIL costs.
+_QUICK_CHUNK_SECONDS, _QUICK_ELEMENT_SECONDS = 2e-3, 2e-5
 
 
 @dataclass
@@ -136,7 +140,8 @@ def _fault(cursor: Any, engine: Engine) -> Error | None:
 class HostChunks:
     """Chunks whose payload is `deliver(block)`, read on a background thread.
 
-    Chunks start at `first` elements and grow, so that a peek reads little.
+    Chunks start at `first` elements and grow, so that a peek reads little. If they have to grow,
+    the thread starts after the first or, under AUTOTUNE, after the first that is slow.
     """
 
     def __init__(
@@ -171,17 +176,21 @@ class HostChunks:
             key, engine.integer(cursor) if self.stage.counted else cursor, 0, at.before + at.skip
         )
         self._producer = _Producer(self.stage, engine, self.at, self._first, self.size, self._deliver)
-        self._peeked = self._first == self.size
+        self._threaded = self._first == self.size
 
     def next(self) -> Chunk:
-        if self._ahead and self._peeked:
+        if self._ahead and self._threaded:
             self._thread = self._thread or ThreadPoolExecutor(1, "jaxflow-prefetch")
             while len(self._queue) <= self._ahead:
                 self._queue.append(self._thread.submit(self._producer))
             chunk = self._queue[0].result()
             self._queue.popleft()
         else:
-            chunk, self._peeked = self._producer(), True
+            allowed = (
+                time.perf_counter() + _QUICK_CHUNK_SECONDS + _QUICK_ELEMENT_SECONDS * self._producer.size
+            )
+            chunk = self._producer()
+            self._threaded = self._settings.prefetch != AUTOTUNE or time.perf_counter() > allowed
         assert chunk is not None
         return chunk
 

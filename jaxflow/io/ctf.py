@@ -70,12 +70,18 @@ def ctf_columns(
         raise ArgumentError(f'dtype must be "float32" or "float64", not {dtype!r}.')
 
     faults = _Faults(path, max_errors)
-    pieces = []
+    pieces, stores = [], [bytearray() for _ in streams]
     for piece in _parse(path, streams, np.dtype(dtype), dialect == "anndotnet"):
         faults.add(piece.faults)
         pieces.append(piece)
+        # Values move at once to memory that grows in place, so that they are never held twice.
+        for store, part in zip(stores, piece.samples, strict=True):
+            store += part.values.tobytes()
+            part.values = part.values[:0].copy()
     starts = _sequence_starts(path, pieces, skip_sequence_ids)
-    samples = [_join([piece.samples[number] for piece in pieces]) for number in range(len(streams))]
+    samples = [
+        _join([piece.samples[number] for piece in pieces], store) for number, store in enumerate(stores)
+    ]
     owners = [np.searchsorted(starts, part.lines, side="right") - 1 for part in samples]
     lengths = [np.bincount(owner, minlength=len(starts)) for owner in owners]
     for stream, length in zip(streams, lengths, strict=True):
@@ -227,15 +233,8 @@ def _sequence_starts(path: PathLike, pieces: list[ParsedLines], skip_ids: bool) 
     return lines[np.diff(sequence, prepend=0) > 0]
 
 
-def _join(parts: list[Samples]) -> Samples:
-    # Each part is let go once it is copied, so that the values are not held twice.
-    values = np.empty(
-        (sum(len(part.values) for part in parts), *parts[0].values.shape[1:]), parts[0].values.dtype
-    )
-    start = 0
-    for part in parts:
-        values[start : start + len(part.values)] = part.values
-        start, part.values = start + len(part.values), values[:0]
+def _join(parts: list[Samples], store: bytearray) -> Samples:
+    values = np.frombuffer(store, parts[0].values.dtype).reshape(-1, *parts[0].values.shape[1:])
     lines, indices, counts = (
         np.concatenate([getattr(part, name) for part in parts]) for name in ("lines", "indices", "counts")
     )

@@ -209,9 +209,18 @@ def test_an_untraceable_flat_map_runs_on_the_host(tmp_path):
     assert listed(Dataset.range(4).flat_map(lambda n: Dataset.range(n))) == [0, 0, 1, 0, 1, 2]
 
 
+def test_slow_reading_moves_to_a_background_thread():
+    def readers():
+        for _ in range(8):
+            time.sleep(0.005)
+            yield threading.current_thread().name
+
+    assert listed(Dataset.from_generator(readers, jf.Spec((), str)))[-1].startswith("jaxflow-prefetch")
+
+
 def test_leaving_a_loop_early_stops_the_threads():
     before = set(threading.enumerate())
-    for x in Dataset.range(100).repeat().host_map(lambda x: x, 3):
+    for x in Dataset.range(100).repeat().host_map(lambda x: x, 3).prefetch(2):
         if x == 50:
             started = set(threading.enumerate()) - before
             break
