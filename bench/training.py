@@ -300,7 +300,7 @@ WORKS = {
         Bound("later compilations", most=0),
     ),
     "mlp-flip": _work(
-        "An epoch of the MLP with shuffle and flip, batch 128",
+        "The MLP with shuffle and flip, batch 128",
         1,
         {
             "jaxflow": _ours(lambda rows: _fitting("mlp", jaxflow_dataset(rows))),

@@ -73,7 +73,7 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
 
     figures = {
         "peak MB": max(readings),
-        "added MB": max(readings) - readings[0] - work.loads(inputs) / 1e6,
+        "added MB": max(max(readings) - readings[0] - work.loads(inputs) / 1e6, 0),
         "later compilations": len(compilations),
     }
     if memory := device.memory_stats():

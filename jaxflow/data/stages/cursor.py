@@ -1,6 +1,6 @@
 """The special parts of cursors and addresses. Everything else in them is tuples, dicts and integers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class Row:
 
     __slots__ = ("columns", "index")
 
-    def __init__(self, columns: list[np.ndarray], index: int) -> None:
+    def __init__(self, columns: Iterable[np.ndarray], index: int) -> None:
         self.columns, self.index = columns, index
 
     def __iter__(self) -> Iterator[Any]:

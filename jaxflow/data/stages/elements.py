@@ -1,6 +1,8 @@
 """Looking at elements, and holding on to them, while a stage works out its order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -108,6 +110,28 @@ def hold_block(block: Any, size: int) -> Held:
     return Held(None, slots)
 
 
+@dataclass(eq=False)
+class _Promised:
+    """The columns of the `count` rows that `build` makes. They are kept only if rows are read apart."""
+
+    build: Callable[[], Any]
+    count: int
+
+    @cached_property
+    def kept(self) -> list[np.ndarray]:
+        return jax.tree.leaves(self.build())
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.kept)
+
+
+def hold_unbuilt(build: Callable[[], Any], structure: Any, count: int, size: int) -> Held:
+    """As `hold_block(build(), size)` for dense columns, but a reader of all the rows needs no copy of them."""
+    slots, columns = np.empty(size, object), _Promised(build, count)
+    slots[:count] = object_array([(structure, Row(columns, index)) for index in range(count)])
+    return Held(None, slots)
+
+
 def release(stage: Stage, held: Held) -> Any:
     """The block of the elements that host addresses hold."""
     structures, rows = zip(*held.slots, strict=True)
@@ -116,4 +140,7 @@ def release(stage: Stage, held: Held) -> Any:
     columns = getattr(rows[0], "columns", None)
     if columns is None or any(getattr(row, "columns", None) is not columns for row in rows):
         return structure.unflatten([column_of(items) for items in zip(*rows, strict=True)])
-    return structure.unflatten(take_rows(columns, np.array([row.index for row in rows])))
+    indices = [row.index for row in rows]
+    if isinstance(columns, _Promised) and indices == list(range(columns.count)):
+        return columns.build()
+    return structure.unflatten(take_rows(list(columns), np.array(indices)))

@@ -1,6 +1,6 @@
 """`pack`: sequences end to end, cut into rows of one length."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, spec_bytes
 from jaxflow.data.stages.cursor import Held, Scratch
-from jaxflow.data.stages.elements import blank_held, hold_block, read_first, release
+from jaxflow.data.stages.elements import blank_held, hold_unbuilt, read_first, release
 from jaxflow.data.stages.forms import Forms
 from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
@@ -94,15 +94,12 @@ class Pack(Unary):
                 if not more:
                     break
                 inner, used, block = after, 0, None
-        rows = None if not filled else self._rows(structure, pieces, np.concatenate(beginnings), filled)
-        return (
-            (inner, engine.integer(used), Scratch(block)),
-            hold_block(rows, capacity),
-            engine.integer(-(-filled // self.size)),
-        )
+        build, count = partial(self._rows, structure, pieces, beginnings, filled), -(-filled // self.size)
+        held = hold_unbuilt(build, jax.tree.structure(self.layout(0)), count, capacity)
+        return (inner, engine.integer(used), Scratch(block)), held, engine.integer(count)
 
     def _rows(
-        self, structure: Any, pieces: list[list[np.ndarray]], beginnings: np.ndarray, filled: int
+        self, structure: Any, pieces: list[list[np.ndarray]], beginnings: list[np.ndarray], filled: int
     ) -> Any:
         count = -(-filled // self.size)
 
@@ -112,7 +109,7 @@ class Pack(Unary):
             return steps.reshape(count, self.size, *steps.shape[1:])
 
         # Both parts are sorted, which a stable sort merges far faster than union1d does.
-        starts = np.sort(np.concatenate([beginnings, np.arange(count) * self.size]), kind="stable")
+        starts = np.sort(np.concatenate([*beginnings, np.arange(count) * self.size]), kind="stable")
         starts = starts[np.diff(starts, prepend=-1) > 0]
         lengths, numbers = np.diff(starts, append=filled), np.arange(len(starts))
         segments = numbers - np.searchsorted(starts, starts - starts % self.size) + 1
