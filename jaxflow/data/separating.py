@@ -1,7 +1,6 @@
 """Turning a stack of elements into device arrays of their own, with few dispatches."""
 
 import functools
-import math
 from collections.abc import Container
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from jaxflow.core.blocks import block_size, dense, elements_of, is_device_ready, is_itemised
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import narrow
-from jaxflow.core.spec import field_name, spec_bytes
+from jaxflow.core.spec import field_name, spec_bytes, spec_of
 
 # Each array handed out is an output of a compiled program, and outputs are slow to compile.
 MOST_OUTPUTS = 32
@@ -28,7 +27,7 @@ def unstack(elements: Any) -> list[Any]:
     """The rows of a pytree of traced arrays."""
     columns, structure = jax.tree.flatten(elements)
     count = block_size(elements)
-    if sum(column.size * column.dtype.itemsize for column in columns) >= count * _SMALL_BYTES:
+    if spec_bytes(list(map(spec_of, columns))) >= count * _SMALL_BYTES:
         rows = zip(*map(jax.numpy.unstack, columns), strict=True)
     else:
         # Rows that XLA cannot see through share one compiled copy. Large ones are better written in place.
@@ -51,13 +50,18 @@ def device_elements(block: Any, usual_shapes: Container[Any] = ()) -> list[Any]:
         if not is_device_ready(column[0]):
             return column
         place = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
+        column = (
+            object_array(narrow(row, place) for row in column)
+            if is_itemised(column)
+            else narrow(column, place)
+        )
         rows: list[jax.Array] = []
         for start in range(0, len(column), MOST_OUTPUTS):
             group = column[start : start + MOST_OUTPUTS]
             if len(group) == MOST_OUTPUTS and _are_small_and_usual(group, usual_shapes):
-                rows += _compiled_unstack(narrow(dense(group, place), place))
+                rows += _compiled_unstack(dense(group, place))
             else:
-                rows += jax.device_put([narrow(row, place) for row in group])
+                rows += jax.device_put(list(group))
         return object_array(rows)
 
     with jax.transfer_guard_host_to_device("allow"):
@@ -67,4 +71,4 @@ def device_elements(block: Any, usual_shapes: Container[Any] = ()) -> list[Any]:
 def _are_small_and_usual(rows: np.ndarray, usual_shapes: Container[Any]) -> bool:
     shape = rows[0].shape
     alike = not is_itemised(rows) or all(row.shape == shape for row in rows)
-    return alike and shape in usual_shapes and math.prod(shape) * rows[0].dtype.itemsize < _SMALL_BYTES
+    return alike and shape in usual_shapes and rows[0].nbytes < _SMALL_BYTES
