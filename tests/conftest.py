@@ -9,6 +9,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_make_parametrize_id(val):
+    # Parallel workers must agree on every test's name, and packed bytes often hold the time of day.
+    return "bytes" if isinstance(val, bytes) else None
+
+
 def _folder(path, what):
     if not path.is_dir():
         pytest.skip(f"{what} not found at {path}")
