@@ -3,6 +3,7 @@
 Fashion-MNIST's images, which have no channel axis, get the first. CIFAR-sized ones get the second.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,34 +57,46 @@ def numpy_batch(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return images * np.float32(1 / 255)
 
 
+def apart(compute: Callable[[], jax.Array]) -> jax.Array:
+    """`compute()` in a kernel of its own, which a CPU runs far faster than one fused with its neighbours."""
+    if jax.default_backend() != "cpu":
+        return compute()
+    if jax.__version_info__ >= (0, 11, 1):
+        return jax.lax.optimization_barrier(compute())
+    return jax.lax.cond(jax.lax.optimization_barrier(True), compute, lambda: jnp.zeros_like(compute()))
+
+
 def jax_rows(images: jax.Array, some: jax.Array) -> jax.Array:
     """`images[some]`, in the way that XLA runs fastest on a CPU."""
     if jax.default_backend() != "cpu":
         return images[some]
-    flat = images.reshape(len(images), -1).take(some, 0, mode="clip")
-    return jax.lax.optimization_barrier(flat).reshape(-1, *images.shape[1:])
+    flat = apart(lambda: images.reshape(len(images), -1).take(some, 0, mode="clip"))
+    return flat.reshape(-1, *images.shape[1:])
 
 
 def jax_image(key: jax.Array, image: jax.Array) -> jax.Array:
     if image.ndim == 2:
-        return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image) / 255.0
+        return apart(lambda: jnp.where(jax.random.bernoulli(key), image[:, ::-1], image) / 255.0)
     return _jax_cifar(jax.random.bits(key, (5,)), image)
 
 
 def jax_batch(key: jax.Array, images: jax.Array) -> jax.Array:
     if images.ndim == 3:
-        return (
-            jnp.where(jax.random.bernoulli(key, shape=(len(images), 1, 1)), images[..., ::-1], images) / 255.0
-        )
+        flipped = jax.random.bernoulli(key, shape=(len(images), 1, 1))
+        return apart(lambda: jnp.where(flipped, images[..., ::-1], images) / 255.0)
     return jax.vmap(_jax_cifar)(jax.random.bits(key, (len(images), 5)), images)
 
 
 def _jax_cifar(bits: jax.Array, image: jax.Array) -> jax.Array:
+    """The crop and the cutout work on flat rows, which vectorise."""
     top, left, row, column, coin = (bits % np.uint32([2 * PAD + 1] * 2 + [SIDE] * 2 + [2])).astype(np.int32)
-    padded = jnp.pad(image, [(PAD, PAD), (PAD, PAD), (0, 0)])
-    image = jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
-    image = jnp.where(coin, image[:, ::-1], image)
-    return jnp.where((_stripes(jnp, row)[:, None] & _stripes(jnp, column))[..., None], 0, image) / 255.0
+    lines, margins = image.reshape(SIDE, -1), [(PAD, PAD), (3 * PAD, 3 * PAD)]
+    cropped = apart(lambda: jax.lax.dynamic_slice(jnp.pad(lines, margins), (top, 3 * left), lines.shape))
+    cropped = cropped.reshape(image.shape)
+    flipped = apart(lambda: jnp.where(coin, cropped[:, ::-1], cropped)).reshape(lines.shape)
+    across = jnp.arange(3 * SIDE) - 3 * (column - HOLE // 2)
+    hole = _stripes(jnp, row)[:, None] & ((across >= 0) & (across < 3 * HOLE))[None]
+    return apart(lambda: jnp.where(hole, 0, flipped) / 255.0).reshape(image.shape)
 
 
 def tensorflow_image(image: Any) -> Any:

@@ -4,6 +4,7 @@ The random ones take a key first, as `Dataset.random_map` gives it. Crops, flips
 jaxflow's own hash, so a key gives the same image on every JAX version.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxflow.core import keys
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.fusion import unfused
 
 __all__ = ["center_crop", "cutout", "mixup", "normalize", "random_crop", "random_flip", "resize"]
 
@@ -70,15 +72,18 @@ def random_crop(key: Any, image: Any, size: Size, *, padding: Size = 0, fill_val
     (32, 32, 3)
     """
     image, (rows, columns) = _image(image, "random_crop"), _pair(padding, "padding", 0)
-    if rows or columns:
-        margins = [(rows, rows, 0), (columns, columns, 0), (0, 0, 0)][: image.ndim]
-        image = jax.lax.pad(image, jnp.asarray(fill_value, image.dtype), margins)
-    height, width = _crop_size(size, image.shape, "random_crop")
-    top, left = _draw(key, "crop", image.shape[0] - height + 1, image.shape[1] - width + 1)
-    start = (top, left, np.int32(0))[: image.ndim]
-    return jax.lax.dynamic_slice(
-        image, start, (height, width, *image.shape[2:]), allow_negative_indices=False
-    )
+    padded = image.shape[0] + 2 * rows, image.shape[1] + 2 * columns
+    height, width = _crop_size(size, padded, "random_crop")
+    top, left = _draw(key, "crop", padded[0] - height + 1, padded[1] - width + 1)
+    lines, depth = _lines(image)
+    margins = [(rows, rows, 0), (columns * depth, columns * depth, 0)]
+
+    def crop() -> jax.Array:
+        whole = jax.lax.pad(lines, jnp.asarray(fill_value, image.dtype), margins)
+        start, shape = (top, left * depth), (height, width * depth)
+        return jax.lax.dynamic_slice(whole, start, shape, allow_negative_indices=False)
+
+    return unfused(crop).reshape(height, width, *image.shape[2:])
 
 
 def random_flip(key: Any, image: Any, *, mode: str = "horizontal") -> jax.Array:
@@ -87,12 +92,11 @@ def random_flip(key: Any, image: Any, *, mode: str = "horizontal") -> jax.Array:
     if mode not in _FLIPS:
         raise ArgumentError(f"mode must be one of {tuple(_FLIPS)}, not {mode!r}.")
     coins = _draw(key, "flip", 2, 2)
-    for axis in _FLIPS[mode]:
-        # A gather: choosing between the image and its reverse fuses into slow code with what surrounds it.
-        order = jnp.arange(image.shape[axis])
-        order = jnp.where(coins[axis] == 1, len(order) - 1 - order, order)
-        image = image.at[(slice(None),) * axis + (order,)].get(mode="promise_in_bounds")
-    return image
+
+    def flip(image: jax.Array, axis: int) -> jax.Array:
+        return unfused(lambda: jnp.where(coins[axis] == 1, jnp.flip(image, axis), image))
+
+    return functools.reduce(flip, _FLIPS[mode], image)
 
 
 def cutout(key: Any, image: Any, size: Size, *, fill_value: Any = 0) -> jax.Array:
@@ -100,10 +104,11 @@ def cutout(key: Any, image: Any, size: Size, *, fill_value: Any = 0) -> jax.Arra
     image, (height, width) = _image(image, "cutout"), _pair(size, "size", 0)
     row, column = _draw(key, "cutout", *image.shape[:2])
     down = jnp.arange(image.shape[0]) - (row - height // 2)
-    across = jnp.arange(image.shape[1]) - (column - width // 2)
-    inside = ((down >= 0) & (down < height))[:, None] & ((across >= 0) & (across < width))[None]
-    inside = inside if image.ndim == 2 else inside[..., None]
-    return jnp.where(inside, jnp.asarray(fill_value, image.dtype), image)
+    lines, depth = _lines(image)
+    across = jnp.arange(lines.shape[1]) - (column - width // 2) * depth
+    inside = ((down >= 0) & (down < height))[:, None] & ((across >= 0) & (across < width * depth))[None]
+    fill, _ = _lines(jnp.full_like(image, fill_value))
+    return jnp.where(inside, fill, lines).reshape(image.shape)
 
 
 def mixup(
@@ -146,6 +151,12 @@ def _image(image: Any, name: str) -> jax.Array:
             "Put it before batch(), or use jax.vmap."
         )
     return image
+
+
+def _lines(image: jax.Array) -> tuple[jax.Array, int]:
+    """The image with flat rows, and the values to a pixel. A CPU cannot vectorise over a few channels."""
+    lines = image.reshape(len(image), -1)
+    return lines, lines.shape[1] // image.shape[1]
 
 
 def _floats(array: jax.Array) -> jax.Array:

@@ -51,6 +51,31 @@ def test_cutout_is_centred_on_any_pixel(image):
     assert_uniform_over(draws(jf.image.cutout, image, (2, 3)), patched)
 
 
+def test_cutout_fills_each_channel_with_its_own_value():
+    filled = jf.image.cutout(KEYS[0], IMAGE, 20, fill_value=np.uint8([7, 8, 9]))
+    np.testing.assert_array_equal(filled, np.broadcast_to([7, 8, 9], IMAGE.shape))
+
+
+def augmented(key, image):
+    image = jf.image.random_crop(key, image, (4, 5), padding=1)
+    return jf.image.cutout(key, jf.image.random_flip(key, image, mode="horizontal_and_vertical"), 2)
+
+
+def test_compiled_transforms_match_uncompiled_ones_and_have_gradients():
+    for key in KEYS[:4]:
+        expected = augmented(key, IMAGE)
+        np.testing.assert_array_equal(jax.jit(augmented)(key, IMAGE), expected)
+        gradient = jax.jit(jax.grad(lambda key, image: augmented(key, image).sum(), 1))(key, IMAGE * 1.0)
+        np.testing.assert_array_equal(gradient, np.isin(IMAGE, expected))
+
+
+def test_transforms_work_inside_shard_map():
+    mesh, rows = jax.sharding.Mesh(jax.devices(), "rows"), jax.sharding.PartitionSpec("rows")
+    images = np.stack([IMAGE] * 8)
+    sharded = jax.jit(jax.shard_map(jax.vmap(augmented), mesh=mesh, in_specs=rows, out_specs=rows))
+    np.testing.assert_array_equal(sharded(KEYS[:8], images), jax.vmap(augmented)(KEYS[:8], images))
+
+
 def test_resize_against_pillow():
     grey = np.random.default_rng(0).integers(0, 256, (12, 9), "u1")
     expected = Image.fromarray(grey.astype("f4")).resize((13, 5), Image.Resampling.BILINEAR)

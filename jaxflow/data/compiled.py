@@ -12,7 +12,9 @@ from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.device import is_traced
 from jaxflow.core.engine import Engine
 from jaxflow.core.errors import UsageError
+from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Key
+from jaxflow.core.spec import spec_bytes
 from jaxflow.data.chunks import chunk_size
 from jaxflow.data.options import Settings
 from jaxflow.data.stages.cursor import Fault, faults_in, raise_fault
@@ -23,6 +25,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 # Each run of one shape gets a loop of its own, up to this many. Past that, one loop branches.
 _MOST_LOOPS = 3
+_LARGE_BYTES = 2**14
 
 
 def require_device(stage: Stage) -> None:
@@ -39,6 +42,14 @@ def require_one_shape(stage: Stage, reader: str) -> None:
             f"{reader}() compiles for one element shape, but these elements may come in several, as with a "
             "short last batch.\n    write:  batch(n, drop_remainder=True)  or  batch(n, pad_remainder=True)"
         )
+
+
+def fetch_for_step(stage: Stage, address: Any, form: int) -> Any:
+    """An element for the user's step. A large one, fused into a sum, can take a CPU ten times as long."""
+    # An element far beyond the footprint holds a whole array of `from_tensors`, which must not be copied.
+    if stage.computed and _LARGE_BYTES <= spec_bytes(stage.layout(form)) <= 2 * stage.footprint:
+        return unfused(lambda: stage.fetch(address, form))
+    return stage.fetch(address, form)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -67,7 +78,7 @@ def next_element(stage: Stage, engine: Engine, state: Any) -> tuple[Any, Any, An
     cursor, addresses, count = stage.pull(engine, key, cursor, jnp.int32(1), 1)
     return (
         (key, cursor),
-        stage.fetch(jax.tree.map(lambda leaf: leaf[0], addresses), stage.forms.known[0]),
+        fetch_for_step(stage, jax.tree.map(lambda leaf: leaf[0], addresses), stage.forms.known[0]),
         count == 1,
     )
 
@@ -139,7 +150,7 @@ def _scan_run(
     def chunk(size: int, state: Any, _: Any = None) -> Any:
         cursor, addresses, _ = stage.pull(engine, key, state[0], jnp.int32(size), size)
         carry, outputs = jax.lax.scan(
-            lambda carry, address: step(carry, stage.fetch(address, form)), state[1], addresses
+            lambda carry, address: step(carry, fetch_for_step(stage, address, form)), state[1], addresses
         )
         return (cursor, carry), outputs
 
@@ -159,7 +170,9 @@ def _branching_scan(
 ) -> Any:
     """For a pass whose length or order of shapes is only known as it runs."""
     forms = stage.forms.known
-    cases = [lambda carry, address, form=form: step(carry, stage.fetch(address, form)) for form in forms]
+    cases = [
+        lambda carry, address, form=form: step(carry, fetch_for_step(stage, address, form)) for form in forms
+    ]
 
     def one(carry: Any, item: Any) -> Any:
         address, real = item

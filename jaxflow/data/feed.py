@@ -13,6 +13,7 @@ from jaxflow.core.device import narrow
 from jaxflow.core.keys import run_key
 from jaxflow.core.spec import field_name
 from jaxflow.data.chunks import DeviceChunks, HostChunks, chunk_size
+from jaxflow.data.compiled import fetch_for_step
 from jaxflow.data.deferring import deferred, finish
 from jaxflow.data.iterator import Reader
 from jaxflow.data.stages.stage import Stage, pytree, static
@@ -43,7 +44,7 @@ class Batches:
             self.own,
         )
         program = self.structure.unflatten(self.shared)
-        batch = finish(program, one) if self.form is None else program.fetch(one, self.form)
+        batch = finish(program, one) if self.form is None else fetch_for_step(program, one, self.form)
         if self.mesh is None:
             return batch
         return jax.tree.map(

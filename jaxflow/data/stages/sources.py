@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, spec_bytes, spec_of
 from jaxflow.data.stages.stage import Stage, pytree, static
@@ -81,8 +82,8 @@ class Slices(Source):
             if width < _WIDE_ROW or jax.default_backend() != "cpu":
                 return jnp.take(array, address, axis=0, mode="clip")
             # A CPU gathers flat rows several times as fast, provided that no map is fused into the copy.
-            row = jnp.take(array.reshape(len(array), width), address, axis=0, mode="clip")
-            return jax.lax.optimization_barrier(row).reshape(array.shape[1:])
+            row = unfused(lambda: jnp.take(array.reshape(len(array), width), address, axis=0, mode="clip"))
+            return row.reshape(array.shape[1:])
 
         return jax.tree.map(row_of, self.arrays)
 
