@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 
 from bench.catalogue import WORKS
@@ -51,6 +52,8 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
         lambda event, *_, **__: compilations.append(event) if "backend_compile" in event else None
     )
 
+    # Freeing a large block makes glibc keep freed memory. jaxflow does this itself, so its peers get it too.
+    np.empty(2**24, np.uint8)
     started = time.perf_counter()
     run = contender.build(inputs)
     jax.block_until_ready(jax.live_arrays())

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, to_numpy
 from jaxflow.core.columns import object_array
+from jaxflow.core.heap import keep_freed_memory
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes
 from jaxflow.data import state as states
@@ -34,6 +35,7 @@ class Reader:
         self._chunk: Chunk | None = None
         self._closed = False
         weakref.finalize(self, chunks.close)
+        keep_freed_memory()
 
     def _used(self) -> int:
         """How many of the current chunk's elements have been handed out."""
