@@ -24,8 +24,8 @@ from jaxflow.data.stages.stage import INFINITE, Stage, discard
 from jaxflow.data.state import Position, like
 from jaxflow.data.threads import ThreadedEngine
 
-# A chunk that is read faster than this gains less from a thread than handing over the GIL costs.
-_QUICK_CHUNK_SECONDS, _QUICK_ELEMENT_SECONDS = 2e-3, 2e-5
+# Reading that keeps this pace, give or take the slack, gains less from a thread than handing over the GIL costs.
+_QUICK_ELEMENT_SECONDS, _QUICK_BYTE_SECONDS, _SLACK_SECONDS = 2e-5, 2e-9, 1e-2
 
 
 @dataclass
@@ -141,7 +141,7 @@ class HostChunks:
     """Chunks whose payload is `deliver(block)`, read on a background thread.
 
     Chunks start at `first` elements and grow, so that a peek reads little. If they have to grow,
-    the thread starts after the first or, under AUTOTUNE, after the first that is slow.
+    the thread starts after the first or, under AUTOTUNE, once reading proves slow.
     """
 
     def __init__(
@@ -176,7 +176,7 @@ class HostChunks:
             key, engine.integer(cursor) if self.stage.counted else cursor, 0, at.before + at.skip
         )
         self._producer = _Producer(self.stage, engine, self.at, self._first, self.size, self._deliver)
-        self._threaded = self._first == self.size
+        self._threaded, self._slack = self._first == self.size, _SLACK_SECONDS
 
     def next(self) -> Chunk:
         if self._ahead and self._threaded:
@@ -186,11 +186,11 @@ class HostChunks:
             chunk = self._queue[0].result()
             self._queue.popleft()
         else:
-            allowed = (
-                time.perf_counter() + _QUICK_CHUNK_SECONDS + _QUICK_ELEMENT_SECONDS * self._producer.size
-            )
+            pace = _QUICK_ELEMENT_SECONDS + _QUICK_BYTE_SECONDS * self.stage.footprint
+            due = time.perf_counter() + pace * self._producer.size
             chunk = self._producer()
-            self._threaded = self._settings.prefetch != AUTOTUNE or time.perf_counter() > allowed
+            self._slack = min(self._slack + due - time.perf_counter(), _SLACK_SECONDS)
+            self._threaded = self._settings.prefetch != AUTOTUNE or self._slack < 0
         assert chunk is not None
         return chunk
 

@@ -108,7 +108,7 @@ def _encode(node: Any) -> Any:
         case Fault():
             return {"fault": int(jax.device_get(node.code))}
         case Held():
-            return {"held": [_encode(node.form), _encode(node.slots)]}
+            return {"held": [_encode(node.form), _encode(node.kept_slots())]}
         case tuple() | Row():
             return [_encode(each) for each in node]
         case dict():

@@ -91,3 +91,27 @@ def test_pack_against_a_list(size):
     assert listed(source.pack(size), **RUN) == expected
     if size == 5:
         check_resume(source.pack(size), expected)
+
+
+AFTER_PACK = {
+    "batch": lambda rows: rows.batch(3),
+    "unbatch": lambda rows: rows.batch(3).unbatch(),
+    "window": lambda rows: rows.window(3, 2, drop_remainder=True),
+    "filter": lambda rows: rows.filter(lambda row: row["tokens"][0] % 2 == 0),
+    "take_while": lambda rows: rows.take_while(lambda row: row["segment_ids"][-1] > 0),
+    "repeat": lambda rows: rows.skip(1).repeat(2).shard(2, 1),
+    "concatenate": lambda rows: rows.take(3).concatenate(rows),
+    "zip": lambda rows: Dataset.zip(rows, rows.skip(2)),
+    "flat_map": lambda rows: rows.flat_map(lambda row: Dataset.from_tensors(row).repeat(2)),
+    "ignore_errors": lambda rows: rows.ignore_errors(),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_PACK)
+def test_packed_rows_pass_through_other_stages_as_generated_ones_do(name):
+    packed = SEQUENCES.pack(5)
+    generated = Dataset.from_generator(packed.as_numpy_iterator)
+    # The shuffle's buffer mixes rows of several blocks, and a saved state has to hold them.
+    found, expected = (AFTER_PACK[name](rows).shuffle(3) for rows in (packed, generated))
+    assert listed(found, **RUN) == listed(expected, **RUN) != []
+    check_resume(found, listed(expected, **RUN))

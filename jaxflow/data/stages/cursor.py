@@ -1,12 +1,14 @@
 """The special parts of cursors and addresses. Everything else in them is tuples, dicts and integers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
 
 REJECTED, OVERFLOWED = 1, 2
@@ -37,11 +39,35 @@ class Held:
     """An address that holds the element itself.
 
     On the device, `slots` has a place for each form and `form` says which is in use.
-    On the host, it is an object array of `(treedef, leaves)`.
+    On the host, it is an object array of `(treedef, leaves)`, or of a `Promise` whose row is in `form`.
     """
 
     form: Any
     slots: Any
+
+    def kept_slots(self) -> Any:
+        """`slots`, with each promise replaced by its element."""
+        if self.form is None or not isinstance(self.slots, np.ndarray):
+            return self.slots
+        pairs = zip(self.slots.flat, self.form.flat, strict=True)
+        kept = (slot.element(row) if isinstance(slot, Promise) else slot for slot, row in pairs)
+        return object_array(kept).reshape(self.slots.shape)
+
+
+@dataclass(eq=False)
+class Promise:
+    """A block of `count` elements that is built when it is read, so that a reader of it all needs no copy."""
+
+    build: Callable[[], Any]
+    count: int
+
+    @cached_property
+    def _flat(self) -> tuple[list[np.ndarray], Any]:
+        return jax.tree.flatten(self.build())
+
+    def element(self, row: int) -> tuple[Any, "Row"]:
+        columns, structure = self._flat
+        return structure, Row(columns, row)
 
 
 class Row:
@@ -49,7 +75,7 @@ class Row:
 
     __slots__ = ("columns", "index")
 
-    def __init__(self, columns: Iterable[np.ndarray], index: int) -> None:
+    def __init__(self, columns: list[np.ndarray], index: int) -> None:
         self.columns, self.index = columns, index
 
     def __iter__(self) -> Iterator[Any]:

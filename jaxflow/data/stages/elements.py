@@ -1,8 +1,6 @@
 """Looking at elements, and holding on to them, while a stage works out its order."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import run_key
-from jaxflow.data.stages.cursor import Held, Row
+from jaxflow.data.stages.cursor import Held, Promise, Row
 from jaxflow.data.stages.forms import MAX_BRANCHES
 from jaxflow.data.stages.stage import Stage, form_at
 
@@ -110,37 +108,20 @@ def hold_block(block: Any, size: int) -> Held:
     return Held(None, slots)
 
 
-@dataclass(eq=False)
-class _Promised:
-    """The columns of the `count` rows that `build` makes. They are kept only if rows are read apart."""
-
-    build: Callable[[], Any]
-    count: int
-
-    @cached_property
-    def kept(self) -> list[np.ndarray]:
-        return jax.tree.leaves(self.build())
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return iter(self.kept)
-
-
-def hold_unbuilt(build: Callable[[], Any], structure: Any, count: int, size: int) -> Held:
-    """As `hold_block(build(), size)` for dense columns, but a reader of all the rows needs no copy of them."""
-    slots, columns = np.empty(size, object), _Promised(build, count)
-    slots[:count] = object_array([(structure, Row(columns, index)) for index in range(count)])
-    return Held(None, slots)
-
-
 def release(stage: Stage, held: Held) -> Any:
     """The block of the elements that host addresses hold."""
-    structures, rows = zip(*held.slots, strict=True)
+    first = held.slots[0]
+    if (
+        isinstance(first, Promise)
+        and np.array_equal(held.form, np.arange(first.count))
+        and (held.slots == first).all()
+    ):
+        return first.build()
+    slots = held.kept_slots()
     # A restored state holds leaves alone.
-    structure = jax.tree.structure(stage.spec) if structures[0] is None else structures[0]
+    structure = jax.tree.structure(stage.spec) if slots[0][0] is None else slots[0][0]
+    rows = [row for _, row in slots]
     columns = getattr(rows[0], "columns", None)
     if columns is None or any(getattr(row, "columns", None) is not columns for row in rows):
         return structure.unflatten([column_of(items) for items in zip(*rows, strict=True)])
-    indices = [row.index for row in rows]
-    if isinstance(columns, _Promised) and indices == list(range(columns.count)):
-        return columns.build()
-    return structure.unflatten(take_rows(list(columns), np.array(indices)))
+    return structure.unflatten(take_rows(columns, np.array([row.index for row in rows])))

@@ -10,8 +10,8 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, spec_bytes
-from jaxflow.data.stages.cursor import Held, Scratch
-from jaxflow.data.stages.elements import blank_held, hold_unbuilt, read_first, release
+from jaxflow.data.stages.cursor import Held, Promise, Scratch
+from jaxflow.data.stages.elements import read_first, release
 from jaxflow.data.stages.forms import Forms
 from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
@@ -95,7 +95,8 @@ class Pack(Unary):
                     break
                 inner, used, block = after, 0, None
         build, count = partial(self._rows, structure, pieces, beginnings, filled), -(-filled // self.size)
-        held = hold_unbuilt(build, jax.tree.structure(self.layout(0)), count, capacity)
+        held = self.blank(engine, capacity)
+        held.slots[:count] = Promise(build, count)
         return (inner, engine.integer(used), Scratch(block)), held, engine.integer(count)
 
     def _rows(
@@ -122,7 +123,7 @@ class Pack(Unary):
         }
 
     def blank(self, engine: Engine, size: int, located: bool = False) -> Held:
-        return blank_held(engine, self, size)
+        return Held(np.arange(size), np.empty(size, object))
 
     def read(self, engine: HostEngine, addresses: Any) -> Any:
         return release(self, addresses)
