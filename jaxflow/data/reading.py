@@ -200,6 +200,8 @@ class Readable:
         >>> int(jf.Dataset.range(5).reduce(0, lambda total, x: total + x))
         10
         """
+        if not callable(f):
+            raise UsageError(f"reduce() needs a function, not {f!r}.\n    write:  reduce(initial, f)")
         return self._fold(
             lambda carry, x: (f(carry, x), None), initial, self._key(seed, epoch, "reduce"), "reduce"
         )[0]
@@ -213,6 +215,8 @@ class Readable:
         epoch: Any = None,
     ) -> tuple[Any, Any]:
         """`(carry, stacked outputs)` of `f(carry, element)`, like `lax.scan`. The length must be known."""
+        if not callable(f):
+            raise UsageError(f"scan() needs a function first, not {f!r}.\n    write:  scan(f, initial)")
         return self._fold(f, initial, self._key(seed, epoch, "scan"), "scan")
 
     def _fold(self, step: compiled.Step, carry: Any, key: Key, reader: str) -> tuple[Any, Any]:

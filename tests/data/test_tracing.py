@@ -204,6 +204,8 @@ MISTAKES = [
     (lambda: len(TEN.repeat()), jf.UsageError, "INFINITE"),
     (lambda: TEN.repeat().to_arrays(), jf.UsageError, "take"),
     (lambda: total(TEN.repeat()), jf.UsageError, "take"),
+    (lambda: TEN.reduce(max, 0), jf.UsageError, r"reduce\(initial, f\)"),
+    (lambda: TEN.scan(0, divmod), jf.UsageError, r"scan\(f, initial\)"),
     (lambda: total(stream(TEN).batch(4)), jf.UsageError, "drop_remainder"),
     (lambda: jax.jit(lambda d: list(d))(TEN), jf.UsageError, "reduce"),
 ]
