@@ -14,10 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from bench.catalogue import WORKS
+from bench.work import Faster, Work
 
 ROOT = Path(__file__).parents[1]
 # A contender whose turns are far longer than was asked for stops after this many.
 FEWEST_TURNS = 3
+# Two processes of one program can differ by a fifth, so the parties to a close target each get this many.
+CLOSE_PROCESSES = 3
 
 
 class Process:
@@ -128,8 +131,23 @@ class Runner:
                     ) as writer:
                         writer.reply()
                 groups.append({each: Entrant(name, each, folder, self.pythons) for each in contenders})
-            for turn in range(self.rounds):
-                for entrant in (entrant for group in groups for entrant in group.values()):
-                    if turn < FEWEST_TURNS or sum(entrant.values["seconds"]) < 2 * self.rounds * self.seconds:
-                        entrant.take_turn(self.seconds)
+            close = [groups[0][each] for each in _close_contenders(WORKS[name]) if each in groups[0]]
+            self._play([entrant for group in groups for entrant in group.values()], close)
+            for _ in range(CLOSE_PROCESSES - 1):
+                self._play(close, close)
             return [{each: entrant.summary() for each, entrant in group.items()} for group in groups]
+
+    def _play(self, entrants: list[Entrant], close: list[Entrant]) -> None:
+        for turn in range(self.rounds):
+            for entrant in entrants:
+                quick = sum(entrant.values["seconds"]) < 2 * self.rounds * self.seconds
+                if turn < FEWEST_TURNS or quick or entrant in close:
+                    entrant.take_turn(self.seconds)
+        for entrant in entrants:
+            entrant.finish()
+
+
+def _close_contenders(work: Work) -> list[str]:
+    """jaxflow, and those that it may be at most a tenth slower than."""
+    close = [each for each in work.targets if isinstance(each, Faster) and 0.9 < each.times < 1]
+    return ["jaxflow", *(peer for target in close for peer in target.peers)] if close else []
