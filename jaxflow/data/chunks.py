@@ -179,7 +179,9 @@ class HostChunks:
         self._threaded, self._slack = self._first == self.size, _SLACK_SECONDS
 
     def next(self) -> Chunk:
-        if self._ahead and self._threaded:
+        if not self._ahead:
+            chunk = self._producer()
+        elif self._threaded:
             self._thread = self._thread or ThreadPoolExecutor(1, "jaxflow-prefetch")
             while len(self._queue) <= self._ahead:
                 self._queue.append(self._thread.submit(self._producer))
