@@ -345,7 +345,6 @@ WORKS = {
         },
         faster(3, "Keras on JAX"),
         check=check_scores,
-        loads=lambda rows: rows.images.nbytes,
     ),
     "sweep": _work(
         "Eight small models for three epochs, compilation included",

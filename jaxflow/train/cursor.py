@@ -7,11 +7,13 @@ import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
+from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.errors import UsageError
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.feed import Feed, Segment
 
 DEFAULT_BATCH_SIZE = 32
+_STREAMED_BYTES = 2**26
 
 
 def as_batches(data: Any, batch_size: int | None, shuffle: bool, name: str = "data") -> Dataset:
@@ -27,6 +29,16 @@ def as_batches(data: Any, batch_size: int | None, shuffle: bool, name: str = "da
     if batch_size is None:
         return data
     return (data.shuffle() if shuffle else data).batch(integer(batch_size, "batch_size", 1))
+
+
+def for_one_pass(data: Any) -> Any:
+    """`data`, with large NumPy arrays left on the host: one pass gains nothing from a whole copy of them."""
+    if not isinstance(data, tuple | Mapping):
+        return data
+    leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list))
+    if not all(type(leaf) is np.ndarray and leaf.ndim and leaf.dtype.kind in "biuf" for leaf in leaves):
+        return data
+    return jax.tree.map(ArrayColumn, data) if sum(x.nbytes for x in leaves) >= _STREAMED_BYTES else data
 
 
 def as_validation_batches(data: Any, train: Dataset, batch_size: int | None) -> Dataset:

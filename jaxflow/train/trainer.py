@@ -14,7 +14,7 @@ from jaxflow.core.keys import fold, jax_key, seed_words
 from jaxflow.data.identity import check_no_leak, program_identity
 from jaxflow.train.callbacks.callback import Callback, Hooks
 from jaxflow.train.checkpoint import Checkpoint
-from jaxflow.train.cursor import as_batches, as_validation_batches
+from jaxflow.train.cursor import as_batches, as_validation_batches, for_one_pass
 from jaxflow.train.evaluation import Evaluated, Evaluation
 from jaxflow.train.losses import class_weight_table, score_loss, score_objective
 from jaxflow.train.model import Model
@@ -143,7 +143,7 @@ class Trainer:
         """
         inputs = _test_inputs(model, seed)
         place = Placement(mesh, inputs)
-        batches = as_batches(data, batch_size, False)
+        batches = as_batches(for_one_pass(data), batch_size, False)
         evaluation = Evaluation(self._testing, batches, steps, seed_number(seed), "evaluate", "steps")
         with Hooks(callbacks, Evaluated(model, int(jax.device_get(inputs[1])), place.is_leader)) as hooks:
             return evaluation.run(inputs, place, hooks, Progress(verbose, place.is_leader), lambda: None)

@@ -49,3 +49,23 @@ def test_training_on_a_mesh_matches_one_device():
         return trainer.fit(jf.models.mlp([1024, 3]), labelled, mesh=mesh, verbose=False).model.params
 
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), trained("auto"), trained(None))
+
+
+@pytest.mark.parametrize("mesh", [None, "auto"])
+def test_evaluating_large_arrays_leaves_them_on_the_host(mesh):
+    rng = np.random.default_rng(0)
+    x, y, weights = rng.random((8201, 1024)), rng.integers(0, 3, 8201), rng.random(8201)
+    model, shapes = jf.models.mlp([1024, 3]), []
+
+    class Watch(jf.callbacks.Callback):
+        def on_test_begin(self, *_):
+            shapes.extend(array.shape for array in jax.live_arrays())
+
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    trainer = jf.Trainer(optax.sgd(0.01), loss)
+    scores = trainer.evaluate(model, (x, y, weights), callbacks=[Watch()], mesh=mesh, verbose=False)
+    on_device = trainer.evaluate(
+        model, jf.Dataset.from_tensor_slices(x, y, weights), batch_size=32, verbose=False
+    )
+    assert scores == pytest.approx(on_device, rel=1e-5)
+    assert shapes and x.shape not in shapes
