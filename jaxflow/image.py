@@ -107,7 +107,7 @@ def cutout(key: Any, image: Any, size: Size, *, fill_value: Any = 0) -> jax.Arra
     lines, depth = _lines(image)
     across = jnp.arange(lines.shape[1]) - (column - width // 2) * depth
     inside = ((down >= 0) & (down < height))[:, None] & ((across >= 0) & (across < width * depth))[None]
-    fill, _ = _lines(jnp.full_like(image, fill_value))
+    fill, _ = _lines(jnp.broadcast_to(jnp.asarray(fill_value, image.dtype), image.shape))
     return jnp.where(inside, fill, lines).reshape(image.shape)
 
 

@@ -51,10 +51,10 @@ def test_training_on_a_mesh_matches_one_device():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), trained("auto"), trained(None))
 
 
-@pytest.mark.parametrize("mesh", [None, "auto"])
-def test_evaluating_large_arrays_leaves_them_on_the_host(mesh):
+@pytest.mark.parametrize("mesh, rows", [(None, 8201), ("auto", 8203)])
+def test_evaluating_large_arrays_leaves_them_on_the_host(mesh, rows):
     rng = np.random.default_rng(0)
-    x, y, weights = rng.random((8201, 1024)), rng.integers(0, 3, 8201), rng.random(8201)
+    x, y, weights = rng.random((rows, 1024)), rng.integers(0, 3, rows), rng.random(rows)
     model, shapes = jf.models.mlp([1024, 3]), []
 
     class Watch(jf.callbacks.Callback):
