@@ -9,6 +9,7 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.errors import UsageError
+from jaxflow.core.spec import is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.feed import Feed, Segment
 
@@ -36,7 +37,7 @@ def for_one_pass(data: Any) -> Any:
     if not isinstance(data, tuple | Mapping):
         return data
     leaves = jax.tree.leaves(data, is_leaf=lambda node: isinstance(node, list))
-    if not all(type(leaf) is np.ndarray and leaf.ndim and leaf.dtype.kind in "biuf" for leaf in leaves):
+    if not all(type(leaf) is np.ndarray and leaf.ndim and is_numeric(leaf.dtype) for leaf in leaves):
         return data
     return jax.tree.map(ArrayColumn, data) if sum(x.nbytes for x in leaves) >= _STREAMED_BYTES else data
 
