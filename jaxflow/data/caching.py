@@ -22,19 +22,16 @@ from jaxflow.data.options import Settings
 from jaxflow.data.stages.cached import Cached
 from jaxflow.data.stages.choice import Concatenate
 from jaxflow.data.stages.empty import Empty, or_empty
-from jaxflow.data.stages.filter import TakeWhile
 from jaxflow.data.stages.host_sources import Columns
 from jaxflow.data.stages.sources import Slices
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Stage
+from jaxflow.data.stages.stage import UNKNOWN, Stage
 
 # Device data whose shape changes more often than this stays on the host when cached.
 _MOST_SHAPES = 4
 
 
 def _require_an_end(stage: Stage, reader: str) -> None:
-    if stage.length == INFINITE or (
-        stage.may_not_end and not any(isinstance(s, TakeWhile) for s in stage.walk())
-    ):
+    if stage.endless:
         raise UsageError(
             f"{reader}() needs a dataset that ends.\n    put it before repeat(), or add .take(count)"
         )

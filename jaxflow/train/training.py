@@ -13,8 +13,6 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.keys import seed_words
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.stages.filter import TakeWhile
-from jaxflow.data.stages.stage import INFINITE
 from jaxflow.train.callbacks.callback import Hooks
 from jaxflow.train.checkpoint import as_checkpoint
 from jaxflow.train.cursor import Cursor
@@ -230,8 +228,8 @@ def optional_count(value: Any, name: str) -> int | None:
 
 def steps_in(data: Dataset, caller: str, limit: str) -> int | None:
     """The batches in a pass, if that is known."""
-    count, stage = data.cardinality(), data._stage
-    if count == INFINITE or (stage.may_not_end and not any(isinstance(s, TakeWhile) for s in stage.walk())):
+    count = data.cardinality()
+    if data._stage.endless:
         raise ArgumentError(
             f"{caller}: the dataset is endless. Give {limit}=, add take(n) or remove repeat()."
         )

@@ -91,6 +91,12 @@ class Stage:
         """Whether an endless `repeat` upstream may go on for ever."""
         return self.bound is None and (self.length == INFINITE or any(s.may_not_end for s in self.inputs))
 
+    @property
+    def endless(self) -> bool:
+        """Whether reading a whole pass would never return, as far as can be told without reading."""
+        stops = any(stage.name == "take_while" for stage in self.walk())
+        return self.length == INFINITE or (self.may_not_end and not stops)
+
     @cached_property
     def reach(self) -> int:
         """How many of the first elements `locate` can find."""
