@@ -57,10 +57,15 @@ class ArrayColumn(Column):
         block = array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
         if block.dtype.kind in "UST":
             return block.astype(object)
-        return block if block.dtype.isnative else block.astype(block.dtype.newbyteorder("="))
+        return native(block)
 
     def fingerprint(self) -> str:
         return array_fingerprint(self.array)
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    """`array` in this machine's byte order, the only one that JAX, specs and stored bytes know."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def object_array(items: Iterable[Any]) -> np.ndarray:
@@ -84,7 +89,8 @@ def array_fingerprint(array: np.ndarray) -> str:
     whole = mapped_file(array)
     if whole is not None and whole.mode == "r" and os.path.exists(str(whole.filename)):
         start = whole.offset + array.ctypes.data - whole.ctypes.data
-        digest.update(f"{file_stamp(str(whole.filename))}:{start}:{array.strides}".encode())
+        stamp = getattr(whole, "stamp", None) or file_stamp(str(whole.filename))  # A cache keeps its own.
+        digest.update(f"{stamp}:{start}:{array.strides}".encode())
     elif array.dtype.kind in "OT":
         for item in array.flat:
             text = array_fingerprint(item) if isinstance(item, np.ndarray) else ascii(item)

@@ -27,6 +27,7 @@ class Spec:
         sizes = tuple(None if size is None else integer(size, "A size in a Spec", 0) for size in shape)
         if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
             dtype = np.dtype(dtype)
+            dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
             dtype = {"U": np.dtype(str), "T": np.dtype(str), "S": np.dtype(bytes)}.get(dtype.kind, dtype)
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", dtype)
