@@ -1,9 +1,11 @@
 """What jaxflow costs before the first batch, and the memory it takes on very large data."""
 
 import importlib
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -64,6 +66,37 @@ def fit_on_mapped(rows: Rows) -> Pass:
     return lambda seed: trainer.fit(model, data, batch_size=BATCH, seed=seed).history["loss"][0]
 
 
+def wide_step(saving: str) -> Contender:
+    """One AdamW step of a 4096 × 4096 linear model, whose state is then saved by "fit", "resume" or "hand"."""
+
+    def build(scratch: Path) -> Pass:
+        import safetensors.numpy
+
+        import jaxflow as jf
+
+        x, folder = np.ones((8, 4096), np.float32), tempfile.TemporaryDirectory(dir=scratch)
+
+        def fit(epochs: int) -> Any:
+            model = jf.Model(lambda w, x: x @ w, np.zeros((4096, 4096), np.float32))
+            trainer = jf.Trainer(optax.adamw(1e-3), optax.squared_error)
+            checkpoint = None if saving == "hand" else folder.name
+            return trainer.fit(model, (x, x), epochs=epochs, checkpoint=checkpoint, verbose=0).state
+
+        def run(_: int) -> int:
+            state = fit(2 if saving == "resume" else 1)
+            if saving == "hand":
+                arrays = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(state))}
+                safetensors.numpy.save_file(arrays, f"{folder.name}/state.safetensors")
+            return max(path.stat().st_size for path in Path(folder.name).iterdir())
+
+        if saving == "resume":
+            fit(1)
+            jax.clear_caches()
+        return run
+
+    return Contender(build, ("jaxflow",))
+
+
 def _once(title: str, check: Any, contenders: Any, *targets: Any, prepare: Any = None) -> Work:
     prepare, load = (prepare, load_rows) if prepare else (lambda *_: None, Path)
     return Work(
@@ -92,6 +125,15 @@ WORKS = {
         {"jaxflow": importing("Spec"), "with Dataset and Trainer": importing("Dataset", "Trainer")},
         Bound("seconds", most=0.15),
     ),
+    **{
+        f"checkpoint-{saving}": _once(
+            f"One step of a 4096 × 4096 model {how}, beside the step and writing its state",
+            lambda _, sizes: np.testing.assert_array_less(3 * 4 * 4096**2, sizes),
+            {"jaxflow": wide_step(saving), "the step and a file": wide_step("hand")},
+            within(2.5, "the step and a file"),
+        )
+        for saving, how in [("fit", "with a checkpoint"), ("resume", "resumed from a checkpoint")]
+    },
     "mapped-fit": Work(
         "An epoch of the MLP from a mapped file of 400 MB",
         "images",

@@ -6,19 +6,19 @@ import functools
 import hashlib
 import os
 import re
-import sysconfig
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxflow.core.columns import Column, array_fingerprint
 from jaxflow.core.files import file_stamp
+from jaxflow.core.user_code import INSTALLED, UserCode
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _COSMETIC = ("name", "debug_info", "ctx_mesh", "in_shardings", "out_shardings", "sharding", "out_sharding")
 
@@ -60,6 +60,16 @@ def jaxpr_digest(jaxpr: Any) -> str:
     return digest(lines, [name(variable) for variable in jaxpr.outvars])
 
 
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """A jaxpr's equations, with those of the programs inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple | list) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from equations(inner)
+
+
 class ValueDigest:
     """Digests a Python value: for a function its code, and what it closes over or names.
 
@@ -70,10 +80,17 @@ class ValueDigest:
     def __init__(self, cache: Path | None = None) -> None:
         self._cache = cache
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._user_code = UserCode()
+
+    def reached(self) -> list[tuple[str, str]]:
+        """Digests of what the values so far reach in the user's own modules and classes."""
+        return [(name, self(value)) for name, value in self._user_code.members()]
 
     def __call__(self, value: Any) -> str:
         if value is None or isinstance(value, bool | int | float | complex | bytes | np.generic | np.dtype):
             return repr(value)
+        if self._cache:
+            self._user_code.note(value)
         if isinstance(value, str | os.PathLike):
             return self._text(os.fsdecode(value))
         if id(value) in self._seen:
@@ -106,7 +123,7 @@ class ValueDigest:
             )
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_names, list(map(self, value.co_consts))
-        if isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_INSTALLED):
+        if isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(INSTALLED):
             return self._function(value)
         if isinstance(
             value, types.ModuleType | type | types.FunctionType | types.BuiltinFunctionType | np.ufunc
@@ -121,7 +138,7 @@ class ValueDigest:
                 if isinstance(value, type)
                 else []
             )
-            own = [each for each in methods if not each.__code__.co_filename.startswith((*_INSTALLED, "<"))]
+            own = [each for each in methods if not each.__code__.co_filename.startswith((*INSTALLED, "<"))]
             owner = getattr(value, "__self__", None)
             return (
                 value.__name__,

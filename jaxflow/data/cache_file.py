@@ -5,14 +5,14 @@ raw arrays, each at a multiple of 64 bytes. Each field has `values`, flat. One w
 also has `shapes`, and text is UTF-8 with `ends`, the end of each string.
 """
 
-import contextlib
 import json
-import shutil
+import os
 import tempfile
+import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
 
 import jax
 import numpy as np
@@ -20,33 +20,78 @@ import numpy as np
 from jaxflow.core.blocks import is_itemised, to_numpy
 from jaxflow.core.columns import ArrayColumn, Column, object_array
 from jaxflow.core.errors import FormatError
-from jaxflow.core.files import PathLike, atomic_write, file_errors, file_stamp
+from jaxflow.core.files import PathLike, atomic_write, clear_partials, file_errors, file_stamp
+from jaxflow.core.nesting import parse_json
 from jaxflow.core.padding import Masked, Padded
 from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
+from jaxflow.data import samples
+from jaxflow.data.dependencies import reads_generator
 from jaxflow.data.identity import contents_digest
+from jaxflow.data.stages.host_sources import Columns
 from jaxflow.data.stages.stage import Stage
 
 MAGIC = b"JAXFLOWC"
 VERSION = 1
 _ALIGNMENT = 64
+_CHECKED_ROWS = 4
+_PIECE_BYTES = 2**15
 _NODES = {"tuple": tuple, "Masked": Masked, "Padded": Padded}
 
 
-def cached_columns(stage: Stage, path: PathLike, read: Callable[[], Iterable[Any]]) -> Any:
-    """The columns of the file at `path`, which is first written unless it holds this very pipeline."""
-    before = contents_digest(stage, Path(path))
-    header = _read_header(path) if Path(path).exists() else None
-    if header is None or before not in header["pipelines"]:
-        # A function that counts its calls has changed by the end, but is the same function.
-        _write(path, stage, read(), lambda: [before, contents_digest(stage, Path(path))])
-    return open_columns(path, lambda: stage.spec)
+def cached_columns(
+    stage: Stage, path: PathLike, read: Callable[[], Iterable[Any]], version: str | int | None
+) -> Any:
+    """The columns of the file at `path`, which is first written unless it holds this very pipeline.
+
+    They map the very file that was checked or written, since another process may replace the one at `path`.
+    """
+    target = Path(path)
+    with file_errors(path):
+        clear_partials(target)
+        before = contents_digest(stage, target, version)
+        if target.exists():
+            with open(path, "rb") as file:
+                header = _read_header(file, path)
+                if header is not None and before in header["pipelines"]:
+                    columns = _columns(file, path, header, lambda: stage.spec)
+                    if version is not None or _rows_agree(stage, Columns(columns), path):
+                        return columns
+    # A function that counts its calls has changed by the end, but is the same function.
+    return _write(path, stage, read(), lambda: [before, contents_digest(stage, target, version)])
+
+
+def _rows_agree(stage: Stage, stored: Stage, path: PathLike) -> bool:
+    """Whether a few stored rows are what the pipeline gives now. This sees what no digest can."""
+    if reads_generator(stage):
+        return True
+    count = min(_CHECKED_ROWS, (stored.length + 1) // 2)
+    now = samples.take(stage, count)
+    if samples.agree(samples.take(stored, count, now["spread"]), now):
+        return True
+    if not samples.varies(stage, count, now):
+        return False
+    warnings.warn(
+        f"The pipeline cached in {path} is not deterministic: it gave other elements when it was read again. "
+        "The cache was kept. To have it rebuilt when you choose, pass version= to cache().",
+        stacklevel=5,
+    )
+    return True
 
 
 def open_columns(path: PathLike, live_spec: Callable[[], Any]) -> Any:
-    header = _read_header(path)
+    """The columns of a cache, whichever pipeline wrote it."""
+    with file_errors(path), open(path, "rb") as file:
+        return _columns(file, path, _read_header(file, path), live_spec)
+
+
+def _columns(
+    file: BinaryIO, path: PathLike, header: dict[str, Any] | None, live_spec: Callable[[], Any]
+) -> Any:
     if header is None:
-        raise FormatError(f"{path} changed while it was being opened. Run again.")
-    data = np.memmap(path, np.uint8, "r")[header["start"] :]
+        raise FormatError(f"{path} is a cut or damaged cache. Delete it.")
+    whole: Any = np.memmap(file, np.uint8, "r")
+    whole.filename, whole.stamp = os.path.abspath(path), file_stamp(path, file)
+    data = whole[header["start"] :]
     columns: list[Column] = []
     for field in header["fields"]:
         arrays = {
@@ -57,26 +102,28 @@ def open_columns(path: PathLike, live_spec: Callable[[], Any]) -> Any:
         if len(arrays) == 1:
             columns.append(ArrayColumn(arrays["values"].reshape(header["rows"], *field["shape"])))
         else:
-            columns.append(_VariedColumn(spec, header["rows"], file_stamp(path), **arrays))
+            columns.append(_VariedColumn(spec, header["rows"], whole.stamp, **arrays))
     skeleton = live_spec() if header["structure"] is None else _structure_from(header["structure"])
     return jax.tree.structure(skeleton).unflatten(columns)
 
 
-def _read_header(path: PathLike) -> dict[str, Any] | None:
+def _read_header(file: BinaryIO, path: PathLike) -> dict[str, Any] | None:
     """The header, or None for a cache that is cut or damaged."""
-    with file_errors(path), open(path, "rb") as file:
-        size, magic = Path(path).stat().st_size, file.read(len(MAGIC))
-        if not MAGIC.startswith(magic):
-            raise FormatError(
-                f"{path} exists and is not a jaxflow cache, so it was left alone. Choose another name."
-            )
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(min(length, size)))
-            version, checksum = header["version"], header.pop("crc32")
-            newer = version > VERSION
-        except (ValueError, KeyError, TypeError):
-            return None
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if not MAGIC.startswith(file.read(len(MAGIC))):
+        raise FormatError(
+            f"{path} exists and is not a jaxflow cache, so it was left alone. Choose another name."
+        )
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        header = parse_json(file.read(min(length, size)), path)
+        version, checksum = header["version"], header.pop("crc32")
+        newer = version > VERSION
+    except FormatError as error:
+        raise FormatError(f"{error} Delete it, and it will be rebuilt.") from None
+    except (ValueError, KeyError, TypeError):
+        return None
     if checksum != zlib.crc32(json.dumps(header).encode()) and not newer:
         return None
     if newer:
@@ -89,14 +136,37 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-class _Spool:
-    """One field's arrays, in temporary files until their sizes are known."""
+class _Tape:
+    """One array's bytes, as pieces of a temporary file that all arrays share."""
 
-    def __init__(self, spec: Spec, temporary: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.size, self._file = 0, file
+        self._pieces: list[tuple[int, int]] = []
+        self._waiting = bytearray()
+
+    def write(self, raw: bytes) -> int:
+        self.size += len(raw)
+        self._waiting += raw
+        if len(self._waiting) >= _PIECE_BYTES:
+            self._pieces.append((self._file.tell(), self._file.write(self._waiting)))
+            self._waiting.clear()
+        return len(raw)
+
+    def copy_to(self, out: BinaryIO) -> None:
+        for start, size in self._pieces:
+            self._file.seek(start)
+            out.write(self._file.read(size))
+        out.write(self._waiting)
+
+
+class _Spool:
+    """One field's arrays, set aside until their sizes are known."""
+
+    def __init__(self, spec: Spec, temporary: IO[bytes]) -> None:
         self.spec, self.text_bytes = spec, 0
         self.is_text = spec.dtype.kind in "US"
         self.seen: set[tuple[int, ...]] = set()
-        self.files = {name: temporary() for name in ("values", "shapes", "ends")}
+        self.tapes = {name: _Tape(temporary) for name in ("values", "shapes", "ends")}
 
     def add(self, column: np.ndarray) -> None:
         pieces = (
@@ -106,18 +176,18 @@ class _Spool:
         )
         for piece in pieces:
             self.seen.add(piece.shape[1:])
-            self.files["shapes"].write(np.array(piece.shape[1:], "<i8").tobytes() * len(piece))
+            self.tapes["shapes"].write(np.array(piece.shape[1:], "<i8").tobytes() * len(piece))
             if self.is_text:
                 texts = [x.encode("utf-8", "surrogatepass") if isinstance(x, str) else x for x in piece.flat]
-                self.files["ends"].write(
+                self.tapes["ends"].write(
                     (self.text_bytes + np.cumsum([len(x) for x in texts], dtype="<i8")).tobytes()
                 )
-                self.text_bytes += self.files["values"].write(b"".join(texts))
+                self.text_bytes += self.tapes["values"].write(b"".join(texts))
             else:
-                self.files["values"].write(np.asarray(piece, self.spec.dtype).tobytes())
+                self.tapes["values"].write(np.asarray(piece, self.spec.dtype).tobytes())
 
-    def finish(self, start: int) -> tuple[dict[str, Any], list[IO[bytes]], int]:
-        """The field's entry in the header, its files in order, and where they end."""
+    def finish(self, start: int) -> tuple[dict[str, Any], list[_Tape], int]:
+        """The field's entry in the header, its tapes in order, and where they end."""
         ragged = isinstance(self.spec, RaggedSpec)
         seen = [Spec(shape, self.spec.dtype) for shape in self.seen]
         spec = self.spec if ragged or not seen else merge_specs(seen, "cache()")
@@ -126,40 +196,44 @@ class _Spool:
         dtypes |= {"ends": "<i8"} if self.is_text else {}
         arrays = {}
         for name, dtype in dtypes.items():
-            arrays[name] = start, self.files[name].tell(), dtype
-            start = _aligned(start + self.files[name].tell())
+            arrays[name] = start, self.tapes[name].size, dtype
+            start = _aligned(start + self.tapes[name].size)
         entry = {"shape": spec.shape, "dtype": spec.dtype.name, "ragged": ragged, "arrays": arrays}
-        return entry, [self.files[name] for name in dtypes], start
+        return entry, [self.tapes[name] for name in dtypes], start
 
 
-def _write(path: PathLike, stage: Stage, blocks: Iterable[Any], digests: Callable[[], list[str]]) -> None:
-    with contextlib.ExitStack() as stack:
-
-        def temporary() -> IO[bytes]:
-            return stack.enter_context(tempfile.TemporaryFile(dir=Path(path).parent))
-
-        with file_errors(path, "write"):
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
+def _write(path: PathLike, stage: Stage, blocks: Iterable[Any], digests: Callable[[], list[str]]) -> Any:
+    """Write the file, and return its columns."""
+    with file_errors(path, "write"):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=Path(path).parent) as temporary:
             spools, rows = [_Spool(spec, temporary) for spec in jax.tree.leaves(stage.spec)], 0
             for block in blocks:
                 for spool, column in zip(spools, jax.tree.leaves(block), strict=True):
                     spool.add(column)
                 rows += len(column)
-        fields, files, size = [], [], 0
-        for spool in spools:
-            entry, its_files, size = spool.finish(size)
-            fields.append(entry)
-            files += its_files
-        header = {"version": VERSION, "pipelines": digests(), "rows": rows, "bytes": size, "fields": fields}
-        header["structure"] = _structure_to(stage.spec)
-        text = json.dumps(header | {"crc32": zlib.crc32(json.dumps(header).encode())}).encode()
-        with atomic_write(path) as out:
-            out.write(MAGIC + len(text).to_bytes(8, "little") + text)
-            for file in files:
+            fields, tapes, size = [], [], 0
+            for spool in spools:
+                entry, its_tapes, size = spool.finish(size)
+                fields.append(entry)
+                tapes += its_tapes
+            header = {
+                "version": VERSION,
+                "pipelines": digests(),
+                "rows": rows,
+                "bytes": size,
+                "fields": fields,
+            }
+            header["structure"] = _structure_to(stage.spec)
+            text = json.dumps(header | {"crc32": zlib.crc32(json.dumps(header).encode())}).encode()
+            with atomic_write(path) as out:
+                out.write(MAGIC + len(text).to_bytes(8, "little") + text)
+                for tape in tapes:
+                    out.write(bytes(-out.tell() % _ALIGNMENT))
+                    tape.copy_to(out)
                 out.write(bytes(-out.tell() % _ALIGNMENT))
-                file.seek(0)
-                shutil.copyfileobj(file, out)
-            out.write(bytes(-out.tell() % _ALIGNMENT))
+                out.flush()
+                return _columns(out, path, _read_header(out, path), lambda: stage.spec)
 
 
 def _structure_to(node: Any) -> Any:

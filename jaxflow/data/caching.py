@@ -86,7 +86,18 @@ def to_arrays(stage: Stage, settings: Settings, key: Key) -> Any:
     return to_device(arrays, "to_arrays()") if on_device and not from_host else arrays
 
 
-def cached(stage: Stage, settings: Settings, filename: PathLike | None, freeze_randomness: bool) -> Stage:
+def cached(
+    stage: Stage,
+    settings: Settings,
+    filename: PathLike | None,
+    freeze_randomness: bool,
+    version: str | int | None = None,
+) -> Stage:
+    if version is not None and not (filename and isinstance(version, str | int)):
+        raise ArgumentError(
+            f"cache() was given version={version!r}. A version is a string or an integer, and labels a file.\n"
+            '    write:  cache("features.cache", version="2")'
+        )
     _require_an_end(stage, "cache")
     if stage.random and not freeze_randomness:
         raise ArgumentError(
@@ -96,7 +107,7 @@ def cached(stage: Stage, settings: Settings, filename: PathLike | None, freeze_r
     key = run_key(0, 0)
     stored: Stage
     if filename:
-        stored = Columns(cached_columns(stage, filename, lambda: blocks(stage, settings, key)))
+        stored = Columns(cached_columns(stage, filename, lambda: blocks(stage, settings, key), version))
     elif not stage.host_reason and (is_traced(stage) or (stage.forms.single and stage.length >= 0)):
         stored = Slices(to_arrays(stage, settings, key))
     else:

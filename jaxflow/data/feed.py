@@ -12,6 +12,7 @@ from jaxflow.core.blocks import block_size, dense, rows_by_shape, take_rows
 from jaxflow.core.device import narrow
 from jaxflow.core.keys import run_key
 from jaxflow.core.spec import field_name
+from jaxflow.data import state as states
 from jaxflow.data.chunks import DeviceChunks, HostChunks, chunk_size
 from jaxflow.data.compiled import fetch_for_step
 from jaxflow.data.deferring import deferred, finish
@@ -82,7 +83,8 @@ class Feed(Reader):
                 chunk_size(stage, settings.chunk_bytes, stage.address_bytes, steps),
                 _addresses,
             )
-        super().__init__(stage, run_key(seed, epoch), chunks)
+        self._key = run_key(seed, epoch)
+        super().__init__(stage, self._key, chunks)
         leaves, self._structure = jax.tree.flatten(program)
         self._shared = _remembered(stage, ("shared", mesh), lambda: _replicated(leaves, mesh))
         self._mesh, self._offset = mesh, 0
@@ -123,9 +125,23 @@ class Feed(Reader):
     def _used(self) -> int:
         return self._offset
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        super().set_state(state)
-        self._segments = []
+    def get_state(self, buffer: bytearray | None = None) -> dict[str, Any]:
+        """With a `buffer`, the bytes of arrays are appended to it, and are not in the JSON."""
+        self._seek()
+        chunk = self._chunk
+        at = self._chunks.at if chunk is None else chunk.position(min(self._used(), chunk.count))
+        return states.to_json(self._stage, at, buffer)
+
+    def set_state(self, state: dict[str, Any], buffer: np.ndarray | None = None) -> None:
+        self._go_to(states.from_json(self._stage, state, buffer))
+
+    def skip_to(self, count: int) -> None:
+        """Go to `count` batches into this pass."""
+        self._go_to(states.after(self._stage, self._key, count))
+
+    def _go_to(self, at: states.Position) -> None:
+        self._start, self._chunk, self._closed, self._segments = at, None, False, []
+        self._seek()
 
 
 def _addresses(stage: Stage, addresses: Any) -> Any:

@@ -1,9 +1,11 @@
 """What makes a pipeline the same pipeline, for iterator states, checkpoints, caches and leaks.
 
-Under one JAX version, traced programs are compared exactly. Another version traces the same function
-differently, so across versions they are compared by what they compute on made-up inputs.
+It goes by what is cheap and sure (parameters, digests of programs, stamps of files) and by a few real
+elements. No function is ever run on anything but the user's own data.
 """
 
+import functools
+import importlib.metadata
 import itertools
 import sys
 from collections.abc import Callable
@@ -12,55 +14,55 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from jaxflow.core.columns import ArrayColumn, array_fingerprint
 from jaxflow.core.errors import ArgumentError, DataError
-from jaxflow.core.fingerprint import ValueDigest, digest, host_array, jaxpr_digest
-from jaxflow.core.keys import mix
+from jaxflow.core.fingerprint import ValueDigest, digest, equations, host_array, jaxpr_digest
 from jaxflow.core.spec import Spec
-from jaxflow.data.stages.filter import Filter
-from jaxflow.data.stages.function import UserFunction
-from jaxflow.data.stages.generator import Generator
-from jaxflow.data.stages.host_flat_map import HostFlatMap
-from jaxflow.data.stages.host_map import HostMap
-from jaxflow.data.stages.host_sources import Columns, Records
-from jaxflow.data.stages.padded_batch import Bucket
-from jaxflow.data.stages.shuffle import Shuffle
-from jaxflow.data.stages.slice import Limit, Select, Slice
-from jaxflow.data.stages.sources import Constant, Slices
+from jaxflow.core.user_code import is_own_class
+from jaxflow.data import samples
+from jaxflow.data.dependencies import dependencies
+from jaxflow.data.stages.function import label_of
 from jaxflow.data.stages.stage import Stage
 
-_PROBES = 8
-_SAMPLED_VALUES = 2**16
-_probed: dict[str, list[float] | None] = {}
+Identity = dict[str, Any]  # JSON
+
+# How many elements a checkpoint samples: of stored data, of a Python function, and of a traced one.
+_STORED_ROWS, _COMPUTED_ROWS, _TRACED_ROWS = 4096, 16, 4
+_MOST_CONSTANTS = 256
 
 
-def _environment() -> str:
-    return f"jax {jax.__version__}, python {sys.version_info.major}.{sys.version_info.minor}"
-
-
-def outline(stage: Stage) -> dict[str, Any]:
+def outline(stage: Stage) -> Identity:
     """The stages with their parameters, lengths and specs: what an iterator's state must agree on."""
     if "_outline" not in vars(stage):
         lines = []
         for each in stage.walk():
-            line = each.describe()
-            if (
-                isinstance(each, Filter | HostFlatMap)
-                and each.total is not None
-                and not _sources_on_host(each)
-            ):
-                line += f" keeping {each.total}"
-            if isinstance(each, Select):
-                line += f" {array_fingerprint(host_array(each.rows))[:8]}"
+            line, needs = each.describe(), dependencies(each)
+            if needs.kept is not None and not _sources_on_host(each):
+                line += f" keeping {needs.kept}"
+            if needs.role == "select":
+                line += f" {array_fingerprint(host_array(needs.choice))[:8]}"
             lines.append(line + (f" of {_spec_text(each)}" if not each.inputs else ""))
         vars(stage)["_outline"] = lines, _spec_text(stage)
     lines, spec = vars(stage)["_outline"]
     return {"stages": list(lines), "spec": spec}
 
 
+def difference(saved: Identity, current: Identity) -> str | None:
+    """A sentence on what differs between two outlines, or None if nothing does."""
+    for old, new in itertools.zip_longest(saved["stages"], current["stages"]):
+        if old != new:
+            return f"it had {old or 'no further stage'} where there is now {new or 'no further stage'}"
+    if saved["spec"] != current["spec"]:
+        return f"its elements were {saved['spec']} and are now {current['spec']}"
+    return None
+
+
 def _sources_on_host(stage: Stage) -> bool:
-    return any(each.host_reason for each in stage.walk() if not each.inputs or isinstance(each, HostMap))
+    return any(
+        each.host_reason for each in stage.walk() if not each.inputs or dependencies(each).role == "host_map"
+    )
 
 
 def _spec_text(stage: Stage) -> str:
@@ -76,85 +78,97 @@ def _spec_text(stage: Stage) -> str:
     )
 
 
-def pipeline_identity(dataset: Any) -> dict[str, Any]:
-    """`outline`, and also what the functions compute and a sample of the data: for checkpoints."""
-    stage = dataset._stage
+def pipeline_identity(dataset: Any) -> Identity:
+    """For checkpoints: the `outline`, and for each of its stages a part that says what it gives."""
+    stages = list(dataset._stage.walk())
+    inspected = {id(each) for stage in stages if stage.inspects for each in stage.walk()}
     parts = []
-    for each in stage.walk():
-        if (traced := _traced_program(each)) is not None:
-            parts.append({"name": each.function.label, **_identity(*traced)})
-        elif (function := _python_function(each)) is not None:
-            parts.append({"name": f"{each.name}()", "exact": ValueDigest()(function), "probe": None})
-        elif arrays := _arrays(each):
-            samples = [
-                _sample(array)
-                for array in arrays
-                if array.dtype.kind not in "OUSTMm" or isinstance(array, jax.Array)
-            ]
-            exact = digest(*map(array_fingerprint, samples))
-            parts.append(
-                {"name": "the data", "exact": exact, "probe": [x for a in samples for x in _summary(a)]}
-            )
-    return outline(stage) | {"environment": _environment(), "parts": parts}
+    for stage in stages:
+        needs = dependencies(stage)
+        elementwise = needs.role in ("map", "host_map") and id(stage) not in inspected
+        # A random stage's key depends on how many come before it, maps included.
+        draws = stage.depth > max((each.depth for each in stage.inputs), default=0)
+        order = None if elementwise else [stage.length, stage.depth if draws else 0]
+        part: Identity = {"name": stage.describe(), "order": order}
+        count = 0
+        if needs.function is not None:
+            part["name"], count = label_of(stage.name, needs.function), _COMPUTED_ROWS
+            if traced := needs.trace():
+                part, count = part | traced_identity(traced[0].jaxpr, traced[1]), _TRACED_ROWS
+            elif needs.role == "generate":
+                part["code"] = ValueDigest()(needs.function)
+        elif needs.arrays or needs.columns or needs.records is not None:
+            count = _COMPUTED_ROWS if stage.computed else _STORED_ROWS
+        parts.append(part | ({"count": count, "sample": samples.take(stage, count)} if count else {}))
+    return outline(dataset._stage) | {"environment": environment(), "parts": parts}
 
 
-def program_identity(function: Callable[..., Any], *example_arguments: Any) -> dict[str, Any]:
-    """The identity of a traceable function of pytrees of arrays."""
+def program_identity(function: Callable[..., Any], *example_arguments: Any) -> Identity:
+    """The identity of a traceable function of pytrees of arrays. The function is traced, and never run."""
     closed = jax.make_jaxpr(lambda *arguments: function(*arguments))(*example_arguments)
-    return {
-        "environment": _environment(),
-        "parts": [{"name": "its function", **_identity(closed.jaxpr, closed.consts)}],
-    }
+    part = {"name": "its function", **traced_identity(closed.jaxpr, closed.consts)}
+    return {"environment": environment(), "parts": [part]}
 
 
-def difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
-    """A sentence on what differs between two identities, or None if nothing does."""
-    for old, new in itertools.zip_longest(saved.get("stages", []), current.get("stages", [])):
-        if old != new:
-            return f"it had {old or 'no further stage'} where there is now {new or 'no further stage'}"
-    if saved.get("spec") != current.get("spec"):
-        return f"its elements were {saved['spec']} and are now {current['spec']}"
-    exact = saved.get("environment") == current.get("environment")
-    for old, new in zip(saved.get("parts", []), current.get("parts", []), strict=False):
-        if old["exact"] != new["exact"] and (exact or not _close(old["probe"], new["probe"])):
-            what = (
-                "holds other values"
-                if new["name"] == "the data"
-                else "computes something else (a constant or its code changed)"
-            )
-            return f"{new['name']} {what}"
-    return None
+def traced_identity(jaxpr: Any, constants: list[Any]) -> Identity:
+    """A digest of a program, and the floats written in it, by which a message can say what changed."""
+    literals = (x.val for each in equations(jaxpr) for x in each.invars if isinstance(x, Literal))
+    scalars = [host_array(each) for each in (*literals, *constants) if not np.shape(each)]
+    floats = {float(f"{each:.6g}") for each in scalars if each.dtype.kind == "f" and np.isfinite(each)}
+    exact = digest(jaxpr_digest(jaxpr), [array_fingerprint(host_array(each)) for each in constants])
+    return {"exact": exact, "constants": sorted(floats)[:_MOST_CONSTANTS]}
 
 
-def contents_digest(stage: Stage, cache: Path) -> str:
-    """A digest of everything that a pipeline's elements depend on, files included."""
-    value, parts = ValueDigest(cache), []
+def environment() -> dict[str, str]:
+    """Everything but the user's code that can change how that code is traced."""
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return {"jax": jax.__version__, "backend": jax.default_backend(), "python": python, **_libraries()}
+
+
+@functools.cache
+def _libraries() -> dict[str, str]:
+    found = (
+        each for name in ("optax", "flax", "equinox") for each in importlib.metadata.distributions(name=name)
+    )
+    # A checkout changes while its version number stays, so jaxflow counts by its source.
+    source = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return {each.name: each.version for each in found} | {"jaxflow": digest(source)[:8]}
+
+
+def contents_digest(stage: Stage, cache: Path, version: str | int | None = None) -> str:
+    """A digest of everything that a pipeline's elements depend on, files included.
+
+    A `version` stands in for the user's code.
+    """
+    value, unseen = ValueDigest(cache), []
+    parts: list[object] = []
     for each in stage.walk():
+        needs = dependencies(each)
         parts.append(each.describe())
-        if (traced := _traced_program(each)) is not None:
-            program = each.function.program(each.inputs[0].layout(each.inputs[0].forms.known[0]))[0]  # type: ignore[attr-defined]
-            inner = (
-                [s.describe() for s in program.output.walk()]
-                if isinstance(program.output, Stage)
-                else repr(program.output)
-            )
-            parts.append(digest(jaxpr_digest(traced[0]), value(tuple(traced[1])), program.sources, inner))
-            if isinstance(program.output, Stage):
-                parts.append(value(each.function.traces.function))  # type: ignore[attr-defined]
-        elif isinstance(each, Columns):
-            columns = jax.tree.leaves_with_path(each.columns)
-            parts += [str(path) + value(c.array if isinstance(c, ArrayColumn) else c) for path, c in columns]
-        elif isinstance(each, Records):
-            parts.append(value(each.source))
-        elif isinstance(each, Slices | Constant):
-            parts += [_spec_text(each), value(tuple(jax.tree.leaves(each)))]
-        elif isinstance(each, Select | Limit):
-            parts.append(value(each.rows if isinstance(each, Select) else each.count))
+        if version is not None and (needs.function is not None or is_own_class(type(needs.records))):
+            parts.append(version)
+        elif traced := needs.trace():
+            program, constants = traced
+            makes_dataset = isinstance(program.output, Stage)
+            inner = [s.describe() for s in program.output.walk()] if makes_dataset else repr(program.output)
+            parts.append(digest(jaxpr_digest(program.jaxpr), value(tuple(constants)), program.sources, inner))
+            if makes_dataset:
+                parts.append(value(needs.function))
+            elif any("callback" in equation.primitive.name for equation in equations(program.jaxpr)):
+                unseen.append(needs.function)
+        elif needs.columns:
+            parts += [
+                str(path) + value(c.array if isinstance(c, ArrayColumn) else c) for path, c in needs.columns
+            ]
+        elif needs.arrays:
+            parts += [_spec_text(each), value(tuple(needs.arrays))]
         else:
-            parts.append(value(_python_function(each)))
-        if isinstance(each, Records | HostMap | Generator) and not each.conformer.guessed:
-            parts.append(repr(each.conformer.spec))
-    return digest(*parts)
+            given = [x for x in (needs.records, needs.choice, needs.function) if x is not None]
+            parts += map(value, given or [None])
+        if needs.declared is not None:
+            parts.append(repr(needs.declared))
+    # These come last, and only if there are any, so that other caches keep the digests that they were written with.
+    return digest(*parts, *map(value, unseen), *(value.reached() if version is None else [version]))
 
 
 def check_no_leak(train: Any, validation: Any) -> None:
@@ -167,104 +181,19 @@ def check_no_leak(train: Any, validation: Any) -> None:
             raise ArgumentError(
                 "The training and validation data are both cut (by take, skip, shard or a slice) from the same "
                 "data after shuffle(), which reshuffles every epoch, so validation rows would be trained on.\n"
-                "    write:  train, validation = data.split([0.8, 0.2]), and then shuffle train"
+                "    write:  train, validation = data.split([0.8, 0.2]), and then shuffle train\n"
+                "    or, if the two only share row numbers or are meant to overlap:  fit(..., allow_overlap=True)"
             )
 
 
 def _reshuffled_cuts(stage: Stage) -> list[Stage]:
     """The origin of the rows of each reshuffle that is later cut."""
     origins = []
-    for cut in (each for each in stage.walk() if isinstance(each, Slice | Limit)):
-        for origin in (each for each in cut.walk() if isinstance(each, Shuffle) and each.reshuffle):
+    for cut in (each for each in stage.walk() if dependencies(each).role in ("slice", "limit")):
+        for origin in (each for each in cut.walk() if dependencies(each).role == "reshuffle"):
             while len(origin.inputs) == 1 and (
-                origin.random or not isinstance(origin, Slice | Select | Filter)
+                origin.random or dependencies(origin).role not in ("slice", "select", "filter")
             ):
-                origin = origin.inputs[0]  # type: ignore[assignment]
+                origin = origin.inputs[0]
             origins.append(origin)
-    return list(origins)
-
-
-def _traced_program(stage: Any) -> tuple[Any, list[Any]] | None:
-    function = getattr(stage, "function", None)
-    if not isinstance(function, UserFunction) or function.eager or type(stage) is HostFlatMap:
-        return None
-    layout = stage.parent.layout(stage.parent.forms.known[0])
-    if not function.serves(layout):
-        return None
-    program, constants = function.program(layout)
-    return program.jaxpr, constants
-
-
-def _python_function(stage: Any) -> Any:
-    if isinstance(stage, Generator):
-        return stage.passes.make_iterator
-    function = stage.measure if isinstance(stage, Bucket) else getattr(stage, "function", None)
-    return function.traces.function if isinstance(function, UserFunction) else function
-
-
-def _arrays(stage: Stage) -> list[Any]:
-    if isinstance(stage, Columns):
-        return [column.array for column in jax.tree.leaves(stage.columns) if isinstance(column, ArrayColumn)]
-    return jax.tree.leaves(stage) if isinstance(stage, Slices | Constant) else []
-
-
-def _sample(array: Any) -> np.ndarray:
-    """Evenly spaced rows, so that the cost does not grow with the data."""
-    array = np.atleast_1d(array if isinstance(array, np.ndarray) else host_array(array))
-    return np.array(array[:: max(array.size // _SAMPLED_VALUES, len(array) // 4096, 1)])
-
-
-def _identity(jaxpr: Any, constants: Any) -> dict[str, Any]:
-    exact = digest(jaxpr_digest(jaxpr), [array_fingerprint(host_array(each)) for each in constants])
-    if exact not in _probed:
-        # A program with effects would print or call back.
-        _probed[exact] = None if jaxpr.effects else _probe(jaxpr, constants)
-    return {"exact": exact, "probe": _probed[exact]}
-
-
-def _probe(jaxpr: Any, constants: Any) -> list[float]:
-    run = jax.jit(lambda constants, inputs: jax.core.eval_jaxpr(jaxpr, constants, *inputs))
-    constants = jax.device_put([c if isinstance(c, jax.Array) else np.asarray(c) for c in constants])
-    totals: list[float] = []
-    for trial in range(_PROBES):
-        inputs = [_made_up(variable.aval, trial) for variable in jaxpr.invars]
-        outputs = [_summary(host_array(each)) for each in run(constants, inputs)]
-        totals += np.sum(outputs, axis=0).tolist() if outputs else []
-        totals += [min((size for _, size in outputs if size), default=0.0)] * 2
-    return totals
-
-
-def _made_up(abstract: Any, trial: int) -> Any:
-    """Values that do not depend on the order of a function's inputs: positive floats, ever larger integers."""
-    if jax.dtypes.issubdtype(abstract.dtype, jax.dtypes.prng_key):
-        data = jax.eval_shape(jax.random.key_data, abstract)
-        return jax.random.wrap_key_data(
-            jax.device_put(np.full(data.shape, trial, np.uint32)), dtype=abstract.dtype
-        )
-    uniform = _uniform(abstract.shape, trial)
-    if abstract.dtype.kind in "iu":
-        uniform = uniform * min(2 * 4**trial, np.iinfo(abstract.dtype).max)
-    return jax.device_put(
-        np.asarray(uniform > 0.5 if abstract.dtype == bool else uniform).astype(abstract.dtype)
-    )
-
-
-def _uniform(shape: tuple[int, ...], trial: int) -> np.ndarray:
-    bits = mix(np.arange(1, int(np.prod(shape)) + 1, dtype=np.uint32) + np.uint32(trial << 24))
-    return (bits.astype(np.float32) / np.float32(2**32)).reshape(shape)
-
-
-def _summary(array: np.ndarray) -> list[float]:
-    """A weighted mean of the finite values, and their mean size."""
-    values = np.nan_to_num(np.real(array).astype(np.float64).reshape(-1), nan=0, posinf=0, neginf=0)
-    count = max(values.size, 1)
-    return [float(values @ _uniform(values.shape, 255)) / count, float(np.abs(values).sum()) / count]
-
-
-def _close(old: list[float] | None, new: list[float] | None) -> bool:
-    if old is None or new is None:
-        return True
-    if len(old) != len(new):
-        return False
-    a, b = np.reshape(old, (-1, 2)), np.reshape(new, (-1, 2))
-    return bool((np.abs(a - b) <= 1e-4 * np.maximum(a, b)[:, 1:]).all())
+    return origins

@@ -2,11 +2,13 @@
 
 Version 1 has `pipeline` (what it belongs to), `key`, `cursor`, `skip` (elements to drop from that
 cursor on), `position`, `host` (which engine made the cursor) and a `crc32` of those last five.
+The bytes of arrays are in base64 or, in a checkpoint, are spans of a separate buffer.
 """
 
 import base64
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.columns import object_array
+from jaxflow.core.columns import native, object_array
 from jaxflow.core.errors import RecordError, StateError
 from jaxflow.core.keys import Key
+from jaxflow.core.nesting import check_depth
 from jaxflow.data.identity import difference, outline
 from jaxflow.data.stages.cursor import Fault, Held, Row, Scratch
 from jaxflow.data.stages.stage import Stage
@@ -34,11 +37,19 @@ class Position:
     before: int = 0
 
 
-def to_json(stage: Stage, at: Position) -> dict[str, Any]:
+def to_json(stage: Stage, at: Position, buffer: bytearray | None = None) -> dict[str, Any]:
+    """With a `buffer`, bytes are appended to it, and `from_json` needs it too."""
+
+    def store(raw: bytes) -> str | list[int]:
+        if buffer is None:
+            return base64.b64encode(raw).decode()
+        buffer.extend(raw)
+        return [len(buffer) - len(raw), len(buffer)]
+
     cursor, skip = (np.int32(at.before + at.skip), 0) if stage.counted else (at.cursor, at.skip)
     body = {
         "key": [int(half) for half in jax.device_get(at.key)],
-        "cursor": _encode(cursor),
+        "cursor": _encode(cursor, store),
         "skip": skip,
         "position": at.before + at.skip,
         "host": stage.runs_on_host and not stage.counted,
@@ -46,7 +57,13 @@ def to_json(stage: Stage, at: Position) -> dict[str, Any]:
     return {"version": VERSION, "pipeline": outline(stage), **body, "crc32": _checksum(body)}
 
 
-def from_json(stage: Stage, state: Any) -> Position:
+def from_json(stage: Stage, state: Any, buffer: np.ndarray | None = None) -> Position:
+    def load(stored: str | list[int]) -> bytes:
+        if isinstance(stored, str) or buffer is None:
+            return base64.b64decode(str(stored))
+        return buffer[slice(*stored)].tobytes()
+
+    check_depth(state, "This iterator state", StateError)
     try:
         if state["version"] > VERSION:
             raise StateError(f"This iterator state has format version {state['version']}. Upgrade jaxflow.")
@@ -65,7 +82,12 @@ def from_json(stage: Stage, state: Any) -> Position:
     if change:
         raise StateError(f"This state belongs to another pipeline: {change}. Build the pipeline as it was.")
     key = np.uint32(body["key"][0]), np.uint32(body["key"][1])
-    return Position(key, _decode(body["cursor"]), body["skip"], body["position"] - body["skip"])
+    return Position(key, _decode(body["cursor"], load), body["skip"], body["position"] - body["skip"])
+
+
+def after(stage: Stage, key: Key, count: int) -> Position:
+    """The position `count` elements into a pass, which a stream reaches by going through them."""
+    return Position(key, np.int32(count), 0, count) if stage.counted else Position(key, None, count)
 
 
 def like(template: Any, cursor: Any) -> Any:
@@ -93,12 +115,12 @@ def _checksum(body: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
 
 
-def _encode(node: Any) -> Any:
+def _encode(node: Any, store: Callable[[bytes], str | list[int]]) -> Any:
     match node:
         case None | str():
             return node
         case bytes():
-            return {"bytes": base64.b64encode(node).decode()}
+            return {"bytes": store(node)}
         case jax.tree_util.PyTreeDef():
             return None
         case Scratch():
@@ -108,33 +130,29 @@ def _encode(node: Any) -> Any:
         case Fault():
             return {"fault": int(jax.device_get(node.code))}
         case Held():
-            return {"held": [_encode(node.form), _encode(node.kept_slots())]}
+            return {"held": [_encode(node.form, store), _encode(node.kept_slots(), store)]}
         case tuple() | Row():
-            return [_encode(each) for each in node]
+            return [_encode(each, store) for each in node]
         case dict():
-            return {"dict": [[name, _encode(value)] for name, value in node.items()]}
+            return {"dict": [[name, _encode(value, store)] for name, value in node.items()]}
     if not hasattr(node, "__array__") and not np.isscalar(node):
-        return _encode(tuple(jax.tree.leaves(node)))  # A node of a held element, such as Masked.
+        return _encode(tuple(jax.tree.leaves(node)), store)  # A node of a held element, such as Masked.
     if isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
         node = jax.random.key_data(node)
-    array = np.asarray(jax.device_get(node))
+    array = native(np.asarray(jax.device_get(node)))
     if array.dtype == object:
-        return {"objects": [_encode(each) for each in array.flat], "shape": list(array.shape)}
-    return {
-        "dtype": array.dtype.name,
-        "shape": list(array.shape),
-        "data": base64.b64encode(array.tobytes()).decode(),
-    }
+        return {"objects": [_encode(each, store) for each in array.flat], "shape": list(array.shape)}
+    return {"dtype": array.dtype.name, "shape": list(array.shape), "data": store(array.tobytes())}
 
 
-def _decode(node: Any) -> Any:
+def _decode(node: Any, load: Callable[[str | list[int]], bytes]) -> Any:
     match node:
         case None | str():
             return node
         case list():
-            return tuple(map(_decode, node))
-        case {"bytes": text}:
-            return base64.b64decode(text)
+            return tuple([_decode(each, load) for each in node])
+        case {"bytes": stored}:
+            return load(stored)
         case {"scratch": _}:
             return Scratch(None)
         case {"error": message}:
@@ -142,9 +160,9 @@ def _decode(node: Any) -> Any:
         case {"fault": code}:
             return Fault(np.int32(code))
         case {"held": [form, slots]}:
-            return Held(_decode(form), _decode(slots))
+            return Held(_decode(form, load), _decode(slots, load))
         case {"dict": items}:
-            return {name: _decode(value) for name, value in items}
+            return {name: _decode(value, load) for name, value in items}
         case {"objects": items, "shape": shape}:
-            return object_array(map(_decode, items)).reshape(shape)
-    return np.frombuffer(base64.b64decode(node["data"]), node["dtype"]).reshape(node["shape"])[()]
+            return object_array([_decode(each, load) for each in items]).reshape(shape)
+    return np.frombuffer(load(node["data"]), node["dtype"]).reshape(node["shape"])[()]

@@ -1,5 +1,6 @@
 """A folder of checkpoints: finding the newest sound one, and writing new ones in the background."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Collection
@@ -11,12 +12,13 @@ import jax
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, FormatError, MissingFileError, StateError, UsageError
-from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.files import PathLike, file_errors, refuse_url
+from jaxflow.core.locks import locked
 from jaxflow.core.storage import NewerFormatError, Stored, load_arrays, save_arrays
 from jaxflow.train.leaves import from_named, outline_difference, outline_of
 from jaxflow.train.model import Model
 
-VERSION = 1
+VERSION = 2
 CHANGES = ("data", "optimizer", "seed", "step")
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)\.safetensors")
 
@@ -25,7 +27,7 @@ class Checkpoint:
     """Given to `fit` or `loop`: saves at each epoch's end, and resumes from what is in `directory`.
 
     Args:
-        directory: The folder of one run. Every process of the run must see it.
+        directory: The folder of one run at a time. Every process of the run must see it.
         every_steps: Also save whenever the number of steps taken is a multiple of this.
         keep: How many checkpoints to keep; None keeps all.
         allow_changes: What may differ from the saved run, where resuming would otherwise be refused:
@@ -40,6 +42,7 @@ class Checkpoint:
         *,
         allow_changes: Collection[str] = (),
     ) -> None:
+        refuse_url(directory)
         self.directory = Path(directory)
         self.every_steps = None if every_steps is None else integer(every_steps, "every_steps", 1)
         self.keep = None if keep is None else integer(keep, "keep", 1)
@@ -99,16 +102,26 @@ def newest(directory: Path) -> tuple[Path, Stored] | None:
 
 
 class Writer:
-    """Writes one checkpoint at a time on a thread of its own. A failure is raised by a later call."""
+    """Writes one checkpoint at a time on a thread of its own. A failure is raised by a later call.
+
+    It holds the folder until it is closed. If another already does, `has_folder` is False.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.directory, self.keep = checkpoint.directory, checkpoint.keep
-        with file_errors(self.directory, "write to"):
+        self._lock, self.has_folder = contextlib.ExitStack(), False
+        with file_errors(self.directory, "write to"), contextlib.suppress(BlockingIOError):
             self.directory.mkdir(parents=True, exist_ok=True)
-            for partial in self.directory.glob(".step-*.partial"):  # left by a killed run
-                partial.unlink(missing_ok=True)
+            self._lock.enter_context(locked(self.directory))
+            self.has_folder = True
         self._thread = ThreadPoolExecutor(1, "jaxflow-checkpoint")
         self._pending: Future[None] | None = None
+
+    def clear_partials(self) -> None:
+        """Remove what a killed run was writing."""
+        with file_errors(self.directory, "write to"):
+            for partial in self.directory.glob(".step-*.partial"):
+                partial.unlink(missing_ok=True)
 
     def write(self, step: int, epoch: int, info: Any, arrays: dict[str, Any]) -> None:
         """Start writing. The arguments must not change or be donated afterwards."""
@@ -126,7 +139,8 @@ class Writer:
             pending.result()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        with self._lock:
+            self._thread.shutdown()
 
     def _write(self, path: Path, info: Any, arrays: dict[str, Any]) -> None:
         save_arrays(path, "checkpoint", VERSION, info, jax.device_get(arrays))

@@ -73,12 +73,16 @@ class Cursor:
             segment = self.feed.next(limit)
         return segment
 
-    def get_state(self) -> Any:
-        return {"pass": self.number, "feed": self.feed.get_state()}
+    def get_state(self, buffer: bytearray | None = None) -> Any:
+        return {"pass": self.number, "feed": self.feed.get_state(buffer)}
 
     def set_state(self, state: Any) -> None:
+        """Go to a state of `get_state`, with any `buffer` that it filled, or to a `count` of batches in a `pass`."""
         self.start(state["pass"])
-        self.feed.set_state(state["feed"])
+        if "count" in state:
+            self.feed.skip_to(state["count"])
+        else:
+            self.feed.set_state(state["feed"], state.get("buffer"))
 
     def close(self) -> None:
         if self.feed is not None:

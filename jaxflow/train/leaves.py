@@ -10,13 +10,13 @@ from jaxflow.core.errors import UsageError
 from jaxflow.train.parallel import is_key, whole
 
 
-def _by_name(tree: Any, prefix: str) -> dict[str, Any]:
+def by_name(tree: Any, prefix: str) -> dict[str, Any]:
     return {prefix + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def named_leaves(tree: Any, prefix: str) -> dict[str, Any]:
     """Each leaf under its path, with keys as their words. Every process must call this."""
-    return whole({k: jax.random.key_data(v) if is_key(v) else v for k, v in _by_name(tree, prefix).items()})
+    return whole({k: jax.random.key_data(v) if is_key(v) else v for k, v in by_name(tree, prefix).items()})
 
 
 def from_named(template: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any:
@@ -33,7 +33,7 @@ def from_named(template: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> 
 
 def outline_of(tree: Any, prefix: str) -> dict[str, str]:
     """The dtype and shape of each leaf."""
-    types = {name: jax.typeof(leaf) for name, leaf in _by_name(tree, prefix).items()}
+    types = {name: jax.typeof(leaf) for name, leaf in by_name(tree, prefix).items()}
     return {name: f"{kind.dtype}{list(kind.shape)}" for name, kind in types.items()}
 
 

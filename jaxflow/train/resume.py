@@ -1,6 +1,7 @@
 """What a checkpoint holds, and whether it belongs to this run."""
 
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,20 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import StateError
-from jaxflow.core.storage import Stored
-from jaxflow.data.identity import difference, pipeline_identity
+from jaxflow.core.nesting import parse_json
+from jaxflow.core.storage import Stored, require_storable
+from jaxflow.data.identity import pipeline_identity
+from jaxflow.train.changes import Comparison, same_order
 from jaxflow.train.checkpoint import Checkpoint, Writer, newest
-from jaxflow.train.leaves import decode, encode, from_named, named_leaves, outline_difference, outline_of
+from jaxflow.train.leaves import (
+    by_name,
+    decode,
+    encode,
+    from_named,
+    named_leaves,
+    outline_difference,
+    outline_of,
+)
 from jaxflow.train.program import shapes_of
 from jaxflow.train.state import TrainState
 
@@ -29,6 +40,7 @@ class Resumer:
     def __init__(self, checkpoint: Checkpoint, training: "Training", describe: Describe) -> None:
         self.checkpoint, self.training, self.describe = checkpoint, training, describe
         state = training.stepper.state
+        require_storable(by_name(state, "state"), "A checkpoint")
         self.model = outline_of(state.model, "state.model") if _is_fit(state) else outline_of(state, "state")
         self.identity: dict[str, dict[str, Any]] = {
             "seed": {"seed": training.seed},
@@ -39,11 +51,19 @@ class Resumer:
         }
         self.batch: Any = None  # the shapes that the programs in `identity` were traced for
         self.changed: set[str] = set()
+        self.same_pipeline = True
         self.writer: Writer | None = None
 
     def find(self) -> tuple[Path, Stored] | None:
         """The checkpoint to resume from. One from another run is refused before anything is written."""
         place, directory = self.training.place, self.checkpoint.directory
+        if place.is_leader:
+            self.writer = Writer(self.checkpoint)
+        if not all(place.gather(self.writer is None or self.writer.has_folder)):
+            raise StateError(
+                f"Another run is using {directory}, and two would remove each other's checkpoints. "
+                "Give each run a folder of its own, or stop the other one."
+            )
         found = newest(directory)
         if len(set(place.gather(found[1].info["step"] if found else -1))) > 1:
             raise StateError(
@@ -51,8 +71,8 @@ class Resumer:
             )
         if found:
             self._check(*found)
-        if place.is_leader:
-            self.writer = Writer(self.checkpoint)
+        if self.writer is not None:
+            self.writer.clear_partials()
         return found if found and found[1].info["epoch"] >= self.training.epoch else None
 
     def restore(self, stored: Stored) -> None:
@@ -69,14 +89,18 @@ class Resumer:
         for name, callback in training.hooks.named().items():
             if name in info["callbacks"]:
                 callback.set_state(decode(info["callbacks"][name], arrays))
-        # A position in other data means nothing, so the epoch that was under way starts again.
-        if self.changed & {"data", "seed"}:
+        if info["identity"]["data"]["program"]["spec"] != self.identity["data"]["program"]["spec"]:
+            self.batch = None  # The saved shapes served only to compare the programs.
+        # A position in another order means nothing, so the epoch that was under way starts again.
+        if not self._keeps_order(info["identity"]):
             return
-        training.position = info["position"]
-        if info["steps_in_epoch"]:
-            empty = stepper.prepare(self.batch).totals
-            fits = outline_of(empty, "totals") == info["totals"]
+        training.position = self._position(stored)
+        # An epoch that is already longer than a new steps_per_epoch is counted afresh from here.
+        if 0 < info["steps_in_epoch"] <= (training.steps_per_epoch or info["steps_in_epoch"]):
+            empty = stepper.prepare(self._first_batch() if self.batch is None else self.batch).totals
+            fits = outline_of(empty, "totals").keys() == info["totals"].keys()
             totals = from_named(empty, arrays, "totals") if fits else empty
+            totals = jax.tree.map(lambda total, like: total.astype(like.dtype), totals, empty)
             stepper.totals = training.place.put(totals._replace(steps=np.int32(info["steps_in_epoch"])))
             stepper.steps = info["steps_in_epoch"]
             training.steps_before -= stepper.steps
@@ -90,12 +114,16 @@ class Resumer:
             stepper.program.result(stepper.totals)  # raises if a step met bad data
         arrays = named_leaves(training.copy_state(), "state") | named_leaves(stepper.totals, "totals")
         states = {name: callback.get_state() for name, callback in training.hooks.named().items()}
-        has_position = stepper.steps or training.cursor.runs_on
+        if stepper.steps or training.cursor.runs_on:
+            # Buffered elements can outgrow the 100 MB that safetensors allows its metadata.
+            buffer = bytearray()
+            text = json.dumps(training.cursor.get_state(buffer)).encode()
+            arrays["position.json"] = np.frombuffer(text, np.uint8)
+            arrays["position.buffer"] = np.frombuffer(buffer, np.uint8)
         info = {
             "step": training.step,
             "epoch": training.epoch,
             "steps_in_epoch": stepper.steps,
-            "position": json.loads(json.dumps(training.cursor.get_state())) if has_position else None,
             "history": encode(training.history, "history", arrays),
             "callbacks": {
                 name: encode(s, f"callbacks.{name}", arrays) for name, s in states.items() if s is not None
@@ -130,23 +158,59 @@ class Resumer:
     def _check(self, path: Path, stored: Stored) -> None:
         if found := outline_difference(stored.info["model"], self.model):
             raise StateError(f"{path} was saved for another model: {found} Use a new folder for a new run.")
-        self._compare(path, stored.info["identity"], ("seed", "data"))
+        saved, comparison = stored.info["identity"], Comparison(self.training.data._stage)
+        for part in ("seed", "data"):
+            self._judge(path, part, comparison.of(part, saved[part], self.identity[part]))
+        self.same_pipeline = not comparison.pipeline_differs
         specs, structure = jax.tree.flatten(self.training.data.element_spec)
         if len(specs) == len(stored.info["batch"]):
-            saved = zip(specs, stored.info["batch"], strict=True)
-            self._describe(structure.unflatten(_shape(spec, *leaf) for spec, leaf in saved))
-            self._compare(path, stored.info["identity"], ("optimizer", "step"))
+            leaves = zip(specs, stored.info["batch"], strict=True)
+            self._describe(structure.unflatten(_shape(spec, *leaf) for spec, leaf in leaves))
+            for part in ("optimizer", "step"):
+                self._judge(path, part, comparison.of(part, saved.get(part, {}), self.identity.get(part, {})))
+        moments = self._optimizer_outline(self.training.stepper.state)
+        if found := outline_difference(stored.info["optimizer"] or {}, moments or {}):
+            self._judge(path, "optimizer", found.removesuffix("."))
+        allowed = self.checkpoint.allow_changes
+        self.changed |= allowed & comparison.doubts.keys() & {"optimizer"}
+        if doubts := [doubt for part, doubt in comparison.doubts.items() if part not in allowed]:
+            warnings.warn(
+                f"Resuming from {path}, though not everything could be compared. {' '.join(doubts)} "
+                "If this is not the same run, stop it and use a new folder.",
+                stacklevel=6,
+            )
 
-    def _compare(self, path: Path, saved: dict[str, Any], parts: tuple[str, ...]) -> None:
-        for part in parts:
-            if found := _part_difference(saved.get(part, {}), self.identity.get(part, {})):
-                if part not in self.checkpoint.allow_changes:
-                    allowed = sorted({*self.checkpoint.allow_changes, part})
-                    raise StateError(
-                        f"{path} is from a run whose {part} differs: {found}. Use a new folder for a new "
-                        f"run.\n    to resume all the same:  jf.Checkpoint(..., allow_changes={allowed})"
-                    )
-                self.changed.add(part)
+    def _judge(self, path: Path, part: str, change: str | None) -> None:
+        if change is None:
+            return
+        if part not in self.checkpoint.allow_changes:
+            allowed = sorted({*self.checkpoint.allow_changes, part})
+            raise StateError(
+                f"{path} is from a run whose {part} differs: {change}. Use a new folder for a new "
+                f"run.\n    to resume all the same:  jf.Checkpoint(..., allow_changes={allowed})"
+            )
+        self.changed.add(part)
+
+    def _keeps_order(self, saved: dict[str, Any]) -> bool:
+        if "seed" in self.changed and self.training.data._stage.random:
+            return False
+        return self.same_pipeline or same_order(saved["data"]["program"], self.identity["data"]["program"])
+
+    def _first_batch(self) -> Any:
+        self.training.cursor.start(0)
+        segment = self.training.cursor.next(1)
+        assert segment is not None  # The order is that of a run which had batches.
+        return self.training.stepper.program.batch_shapes(segment.batches)
+
+    def _position(self, stored: Stored) -> dict[str, Any] | None:
+        position = stored.info.get("position")  # where version 1 has it
+        if "position.json" in stored.arrays:
+            position = parse_json(stored.arrays["position.json"].tobytes(), "A checkpoint's position")
+            position["buffer"] = stored.arrays["position.buffer"]
+        if position is None or self.same_pipeline:
+            return position
+        # Saved buffers hold what the old functions made, so the place is found again by counting.
+        return {"pass": position["pass"], "count": position["feed"]["position"]}
 
     def _optimizer_outline(self, state: Any) -> dict[str, str] | None:
         return outline_of(state.opt_state, "opt_state") if _is_fit(state) else None
@@ -170,18 +234,3 @@ def _is_fit(state: Any) -> bool:
 
 def _shape(spec: Any, sizes: list[int], dtype: str) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(sizes), spec.dtype if dtype.startswith("key") else np.dtype(dtype))
-
-
-def _part_difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
-    for name in {**saved, **current}:
-        before, now = saved.get(name), current.get(name)
-        if name == "program" and before is not None and now is not None:
-            if found := difference(before, now):
-                return found
-        elif before != now:
-            return (
-                "it was saved by other code"
-                if name == "program"
-                else f"{name} was {before}, and is now {now}"
-            )
-    return None

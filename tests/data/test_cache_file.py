@@ -78,3 +78,39 @@ def test_a_failed_pass_leaves_no_cache_and_other_files_are_not_overwritten(tmp_p
     shutil.copy(__file__, tmp_path / "precious")
     with pytest.raises(jf.FormatError, match="left alone"):
         Dataset.range(5).cache(tmp_path / "precious")
+
+
+def test_many_fields_need_few_files(tmp_path):
+    resource = pytest.importorskip("resource")
+    fields = {f"field {n}": np.arange(20_000 if n < 2 else 3) % 3 + n for n in range(500)}
+    data = Dataset.from_tensor_slices(
+        {name: jf.Ragged.from_list([x, x[:2], x]) for name, x in fields.items()}
+    )
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(256, limits[0]), limits[1]))
+    try:
+        cached = data.cache(tmp_path / "cache")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert listed(cached) == listed(data)
+
+
+def test_what_a_killed_writer_left_is_cleared_even_if_the_cache_is_reused(tmp_path):
+    for _ in range(2):
+        (tmp_path / ".cache[1].0123abcd.partial").write_bytes(b"JAXFLOWC")
+        Dataset.range(3).cache(tmp_path / "cache[1]")
+        assert [path.name for path in tmp_path.iterdir()] == ["cache[1]"]
+
+
+def test_a_deep_header_is_refused(tmp_path):
+    (tmp_path / "cache").write_bytes(b"JAXFLOWC" + (10**5).to_bytes(8, "little") + b"[" * 10**5)
+    with pytest.raises(jf.FormatError, match="more than 200 deep"):
+        Dataset.range(3).cache(tmp_path / "cache")
+
+
+def test_a_cache_of_a_cache_is_reused(tmp_path):
+    stamps = set()
+    for _ in range(2):
+        Dataset.range(3).cache(tmp_path / "a").host_map(np.sqrt).cache(tmp_path / "b")
+        stamps.add((tmp_path / "b").stat().st_mtime_ns)
+    assert len(stamps) == 1

@@ -236,6 +236,7 @@ def test_load_gives_the_model_of_the_run(saved, tmp_path):
         jf.Checkpoint(tmp_path / "none").load(noisy_model())
 
 
+@pytest.mark.filterwarnings("ignore:Resuming from .* not everything could be compared")
 def test_a_stored_checkpoint_resumes(tmp_path):
     """The file was written in the middle of an epoch, under the oldest JAX."""
     stored = Path(__file__).parents[1] / "stored" / "checkpoint-v1.safetensors"

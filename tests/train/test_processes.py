@@ -102,6 +102,7 @@ def test_each_process_reads_only_its_share(tmp_path):
     (alone,) = run_together(1, tmp_path / "alone", "host")
     outputs = run_together(2, tmp_path / "two", "host")
     reads = [printed("read", output) for output in outputs]
-    assert [len(rows) for rows in reads] == [64, 64]
-    assert sorted(reads[0] + reads[1]) == sorted(printed("read", alone))
+    sampled = 16  # Every process first reads a few rows, by which a checkpoint knows its data.
+    assert [len(rows) for rows in reads] == [sampled + 64] * 2
+    assert sorted(reads[0][sampled:] + reads[1][sampled:]) == sorted(printed("read", alone)[sampled:])
     assert_close(printed("result", outputs[1]), printed("result", alone))

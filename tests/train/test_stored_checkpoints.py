@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxflow as jf
@@ -21,6 +23,9 @@ from tests.train.cases import (
     record,
     seen,
 )
+
+# Whether a step's digest is still the same depends on the JAX version, and on later changes to jaxflow.
+pytestmark = pytest.mark.filterwarnings("ignore:Resuming from .* not everything could be compared")
 
 STORED = Path(__file__).parents[1] / "stored"
 SAVED_AT = 3
@@ -60,10 +65,30 @@ def outcome(name, folder, *callbacks):
     return seen(jf.loop(write_down, nothing_seen(), data, **options))
 
 
+def copied(version, name, folder):
+    path = folder / f"step-{SAVED_AT:09d}-epoch-0000.safetensors"
+    shutil.copy(STORED / f"checkpoint-v{version}.{name}.safetensors", path)
+    return folder
+
+
 @pytest.mark.parametrize("name", ["host", "packed", "generator", "flipped", "fit"])
-def test_a_released_checkpoint_goes_on_as_it_would_have(name, tmp_path):
-    path = tmp_path / f"step-{SAVED_AT:09d}-epoch-0000.safetensors"
-    shutil.copy(STORED / f"checkpoint-v1.{name}.safetensors", path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_goes_on_as_it_would_have(version, name, tmp_path):
     expected = json.loads((STORED / "checkpoint-v1.outcomes.json").read_text())[name]
-    # A run that started again would crash.
-    assert_close(outcome(name, tmp_path, CrashAt(SAVED_AT)), expected)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        # A run that started again would crash.
+        assert_close(outcome(name, copied(version, name, tmp_path), CrashAt(SAVED_AT)), expected)
+    assert not any("deterministic" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_refuses_other_arrays_and_doubts_another_rate(version, tmp_path):
+    def fit(trainer, arrays):
+        data = Dataset.from_tensor_slices(arrays).shuffle().host_map(lambda x, y: (x / 2, y)).batch(8)
+        trainer.fit(noisy_model(), data, seed=5, checkpoint=copied(version, "fit", tmp_path), verbose=0)
+
+    with pytest.raises(jf.StateError, match="holds other values"):
+        fit(classifier(), blobs(40, seed=1))
+    with pytest.warns(UserWarning, match="The optimizer was traced with .*jaxflow"):
+        fit(classifier(optax.adam(0.5)), blobs(40))
