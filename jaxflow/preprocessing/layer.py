@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import json
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,9 +15,11 @@ import numpy as np
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.files import PathLike
 from jaxflow.core.spec import is_numeric, spec_of
+from jaxflow.core.storage import save_arrays
 from jaxflow.preprocessing.reading import Piece, pieces
 
 Seen = dict[str, np.ndarray]
+KIND = "preprocessing"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +27,8 @@ class Layer(abc.ABC):
     """An immutable transform. Its fields are its settings, and `_seen` is a summary of the data."""
 
     _seen: Seen = field(default_factory=dict, init=False)
+    # The format whose rules it follows and in which it is saved. A loaded layer keeps its file's.
+    _version = 1
 
     @abc.abstractmethod
     def _given(self) -> str | None:
@@ -49,14 +54,13 @@ class Layer(abc.ABC):
 
     def save(self, path: PathLike) -> None:
         """Write one file, which `jf.preprocessing.load` reads."""
-        from jaxflow.preprocessing.stored import save
-
-        save(self, path)
+        save_arrays(path, KIND, self._version, *to_stored(self))
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Layer)
             and (type(self), self._settings()) == (type(other), other._settings())
+            and self._version == other._version
             and self._seen.keys() == other._seen.keys()
             and all(np.array_equal(array, other._seen[name]) for name, array in self._seen.items())
         )
@@ -105,6 +109,28 @@ class Layer(abc.ABC):
             found = f"{spec_of(array).dtype.name} values" if array.ndim else f"a {type(x).__name__}"
             raise DataError(f"{type(self).__name__} takes an array of numbers, not {found}.")
         return array, np
+
+
+def to_stored(layer: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The JSON-serialisable settings of a fitted transform, and its numeric arrays."""
+    name = type(layer).__name__
+    if not isinstance(layer, Layer) or not type(layer).__module__.startswith("jaxflow.preprocessing."):
+        raise UsageError(f"Only the transforms of jf.preprocessing can be saved, not a {name}.")
+    layer._require_fitted()
+    settings = layer._settings()
+    for setting, value in settings.items():
+        if callable(value):
+            raise UsageError(
+                f"This {name} cannot be saved: its {setting} is a function, and files hold no code. "
+                f"Apply the function in a host_map before it, and give a built-in {setting}."
+            )
+    arrays = {}
+    for key, array in layer._seen.items():
+        if array.dtype == object:
+            key, array = f"{key}.json", np.frombuffer(json.dumps(array.tolist()).encode(), np.uint8)
+        arrays[key] = array
+    settings = json.loads(json.dumps(settings, default=lambda number: number.item()))
+    return {"version": layer._version, "class": name, "settings": settings}, arrays
 
 
 def read_only(array: Any) -> np.ndarray:

@@ -16,6 +16,7 @@ from jaxflow.preprocessing.reading import Piece, blocks
 class Normalization(Layer):
     """`(x - mean) / max(sqrt(variance), 1e-7)`, on one element or a batch. Traceable.
 
+    A constant column is only shifted, as in scikit-learn.
     `axis` names the axes that have statistics of their own, and `None` pools everything. Give `mean`
     and `variance`, or `adapt`; either way they can be read back. `invert=True` undoes the scaling.
 
@@ -27,6 +28,7 @@ class Normalization(Layer):
     mean: Any = None
     variance: Any = None
     invert: bool = False
+    _version = 2
 
     def __post_init__(self) -> None:
         if self.axis is not None:
@@ -46,7 +48,7 @@ class Normalization(Layer):
         """`x` scaled, as float32. NaN stays NaN."""
         self._require_fitted()
         x, xp = self._numbers(x)
-        shape, mean, variance = [1] * x.ndim, self.mean, self.variance
+        shape, mean = [1] * x.ndim, self.mean
         if mean.size > 1:
             axes = self._seen["axes"].tolist() if self._seen else self._kept_axes(x.ndim)
             if -min(axes, default=0) > x.ndim or tuple(x.shape[axis] for axis in axes) != mean.shape:
@@ -56,9 +58,9 @@ class Normalization(Layer):
                 )
             for axis in axes:
                 shape[axis] = x.shape[axis]
-        mean, scale = mean.reshape(shape), np.maximum(np.sqrt(variance), 1e-7).reshape(shape)
+        mean, scale = mean.reshape(shape), self._scale().reshape(shape)
         if xp is not np or x.dtype == np.float32:
-            # A constant column must round as its mean does, or the rest would be divided by 1e-7.
+            # A constant column must round as its mean does, to come out as 0.
             dtype = np.float64 if x.dtype == np.float64 else np.float32
             x, mean, scale = x.astype(dtype), mean.astype(dtype), scale.astype(dtype)
         return (x * scale + mean if self.invert else (x - mean) / scale).astype(np.float32)
@@ -73,7 +75,15 @@ class Normalization(Layer):
         """The same statistics, applied the other way: for turning predictions back into units."""
         self._require_fitted()
         flipped = type(self)(**self._settings() | {"invert": not self.invert})
-        return flipped._having(self._seen) if self._seen else flipped
+        flipped = flipped._having(self._seen) if self._seen else flipped
+        flipped._set("_version", self._version)
+        return flipped
+
+    def _scale(self) -> np.ndarray:
+        deviation = np.sqrt(self.variance)
+        # A spread within float64's rounding is none. Version 1 divided a constant column by the floor.
+        rounding = np.minimum(16 * np.finfo(np.float64).eps * np.abs(self.mean), 1e-7)
+        return np.where((deviation <= rounding) & (self._version > 1), 1, np.maximum(deviation, 1e-7))
 
     def _given(self) -> str | None:
         return "mean" if self.mean is not None and not self._seen else None

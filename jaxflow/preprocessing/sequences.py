@@ -1,7 +1,7 @@
 """Sequences padded to one length, and sliding windows over a time series."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,7 @@ from jaxflow.core.columns import ArrayColumn, mapped_file
 from jaxflow.core.device import to_device
 from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.spec import Spec, is_numeric
-
-if TYPE_CHECKING:
-    from jaxflow.data.dataset import Dataset
+from jaxflow.data.dataset import Dataset
 
 
 def pad_sequences(
@@ -87,7 +85,7 @@ def timeseries_dataset_from_array(
     seed: Any = None,
     start_index: int | None = None,
     end_index: int | None = None,
-) -> "Dataset":
+) -> Dataset:
     """Batches of `(window, target)`, or of windows if `targets` is `None`. No window is stored.
 
     A window starts at every `sequence_stride`-th row `i`, and holds `sequence_length` rows that are
@@ -99,8 +97,6 @@ def timeseries_dataset_from_array(
     >>> windows.tolist(), targets.tolist()
     ([[0, 1], [1, 2], [2, 3]], [2, 3, 4])
     """
-    from jaxflow.data.dataset import Dataset
-
     place = "timeseries_dataset_from_array"
     rate, stride = integer(sampling_rate, "sampling_rate", 1), integer(sequence_stride, "sequence_stride", 1)
     span = (integer(sequence_length, "sequence_length", 1) - 1) * rate + 1

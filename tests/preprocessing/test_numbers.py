@@ -105,3 +105,12 @@ def test_quantiles_of_a_stream_are_within_epsilon(order):
 def test_misuse_is_explained(misuse, message):
     with pytest.raises(jf.Error, match=message):
         misuse()
+
+
+@pytest.mark.parametrize("column", [[5.0, 5.0], [0.0, 0.0], [0.3, 0.1 + 0.2], [7.0, np.nan], [1.0, 4.0]])
+def test_constant_columns_are_scaled_as_by_scikit_learn(column):
+    rows = np.array(column)[:, None]
+    expected = pytest.importorskip("sklearn.preprocessing").StandardScaler().fit(rows).transform(rows + 1)
+    layer = P.Normalization().adapt(rows)
+    np.testing.assert_allclose(jax.jit(layer)(rows + 1), expected, rtol=1e-6)
+    np.testing.assert_allclose(layer.inverse()(expected), rows + 1, rtol=1e-6)

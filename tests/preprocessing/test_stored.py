@@ -60,4 +60,23 @@ def test_what_cannot_be_stored_or_read(tmp_path):
     with pytest.raises(jf.FormatError, match="damaged"):
         from_stored({"version": 1, "class": "Rescaling", "settings": {}}, {})
     with pytest.raises(jf.FormatError, match="Upgrade"):
-        from_stored({"version": 2}, {})
+        from_stored({"version": 3}, {})
+
+
+def test_a_constant_column_keeps_the_scale_of_its_version(tmp_path):
+    new = P.load(STORED / "preprocessing-v2.constant.safetensors")
+    assert new == P.Normalization().adapt([[5.0, 1.0], [5.0, 3.0]])
+    assert new([6.0, 4.0]).tolist() == [1, 2]
+    P.load(STORED / "preprocessing-v1.constant.safetensors").save(tmp_path / "again")
+    old = P.load(tmp_path / "again")
+    assert old != new
+    assert old([6.0, 4.0]).tolist() == [1e7, 2]
+    assert old.inverse()([1e7, 2.0]).tolist() == [6, 4]
+
+
+def test_nested_tokens_are_refused():
+    info, arrays = to_stored(P.StringLookup().adapt(["[[", '\\"[']))
+    assert from_stored(info, arrays)(["[["]).tolist() != [0]
+    deep = np.frombuffer(b"[" * 100_000 + b"]" * 100_000, np.uint8)
+    with pytest.raises(jf.FormatError, match="flat list"):
+        from_stored(info, {key: deep if key.endswith(".json") else a for key, a in arrays.items()})
