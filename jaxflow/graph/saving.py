@@ -222,7 +222,7 @@ def _store_attachments(
         raise UsageError(f"class_names must be a list of names, not the one string {class_names!r}.")
     try:
         metadata = json.loads(json.dumps(dict(metadata or {})))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"metadata must be a dict that JSON can hold: {error}.") from error
     layers: list[Any] = []
 

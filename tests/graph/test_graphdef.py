@@ -335,3 +335,22 @@ def test_decoders_need_an_image(load, samples):
     for wrong in ("hopper_gray.jpg", (images / "hopper_gray.jpg").read_bytes()[:900]):
         with pytest.raises(jf.DataError, match="whole JPEG, PNG or BMP"):
             graph(wrong)
+
+
+@pytest.mark.parametrize(("kind", "x"), [("INT32", np.int32(100_000)), ("FLOAT", np.float32(100_000))])
+def test_integers_have_64_bits_or_it_is_said(load, kind, x):
+    wide = {"T": "type: DT_INT64"}
+    graph = load(
+        placeholder("x", kind),
+        node("wide", "Cast", "x", SrcT=f"type: DT_{kind}", DstT="type: DT_INT64"),
+        const("factor", [100_000], kind="INT64"),
+        const("seven", [7], kind="INT64"),
+        node("product", "Mul", "wide", "factor", **wide),
+        node("y", "FloorDiv", "product", "seven", **wide),
+    )
+    assert int(graph(x)) == 100_000 * 100_000 // 7
+    assert int(graph.run({"wide": 100_000}, ["y"])[0]) == 100_000 * 100_000 // 7
+    with pytest.raises(jf.DataError, match="jax_enable_x64"):
+        graph.run({"x": x}, ["product"])
+    with pytest.warns(jf.io.DataWarning, match="jax_enable_x64"):
+        assert int(jax.jit(lambda x: graph(x))(x // 100)) == 1000 * 100_000 // 7

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.device import narrow
+from jaxflow.core.device import inside_jit, is_traced, narrow
 from jaxflow.core.errors import ArgumentError, DataError, FormatError, TraceError
 from jaxflow.core.spec import Spec
 from jaxflow.graph.feeds import check_shape, conform, listing, unknown_name
@@ -62,7 +62,10 @@ class GraphProgram:
         try:
             # TensorFlow broadcasts across ranks, and overflows and divides by zero in silence.
             with jax.numpy_rank_promotion("allow"), np.errstate(all="ignore"):
-                values = run_plan(plan, params, seed, args, place)
+                if plan.needs_wide_integers and not (is_traced((params, seed, args)) or inside_jit()):
+                    values = self._run_wide(plan, params, seed, args, place)
+                else:
+                    values = run_plan(plan, params, seed, args, place)
         except NeedsValue as need:
             raise TraceError(
                 f"The graph's {need.node} needs the values of its inputs, because it runs on the host or they "
@@ -97,6 +100,17 @@ class GraphProgram:
         node, port = self._tensor(name)
         with contextlib.suppress(FormatError):  # a resource or a quantised type
             return output_dtype(self._nodes[node], port)
+
+    def _run_wide(self, plan: Plan, params: Any, seed: Any, args: list[Any], place: Place) -> list[Any]:
+        """Run with 64 bits, as TensorFlow does. Results that have them come back on the host, to be checked."""
+        dtypes = [self.dtype_of(tensor_name(tensor)) for tensor in plan.inputs]
+        with jax.enable_x64(True):
+            args = [
+                arg.astype(dtype) if dtype is not None and dtype.kind in "iu" else arg
+                for arg, dtype in zip(args, dtypes, strict=True)
+            ]
+            values = run_plan(plan, params, seed, args, place)
+        return [np.asarray(v) if isinstance(v, jax.Array) and v.dtype.itemsize >= 8 else v for v in values]
 
     def _plan(self, fetches: tuple[Tensor, ...], fed: frozenset[Tensor]) -> Plan:
         if (fetches, fed) not in self._plans:

@@ -15,6 +15,7 @@ from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError
 from jaxflow.graph.graphdef.nodes import Node, Tensor, tensor_name
 from jaxflow.graph.graphdef.ops import NEVER_RUN, OPS, SIZE_ARITHMETIC
 from jaxflow.graph.graphdef.values import NeedsValue, as_value, is_symbolic, known, operand
+from jaxflow.graph.graphdef.wide_integers import may_outgrow_32_bits, warn_if_narrowed
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class Kernel(Step):
             for index in operands
         )
         if on_device:
+            warn_if_narrowed(node)
             for index in operands:
                 args[index] = args[index] if index in op.as_given else operand(args[index])
         if op.where == "anywhere":
@@ -152,6 +154,14 @@ class Plan:
         """Whether it is certain to reach an op that is not in the table."""
         return any(
             isinstance(step, Missing) or any(plan.lacks_ops for plan in step.certain_plans)
+            for step in self.steps
+        )
+
+    @functools.cached_property
+    def needs_wide_integers(self) -> bool:
+        """Whether 32 bits may be too few for an integer that it computes."""
+        return any(
+            may_outgrow_32_bits(step.node) or any(plan.needs_wide_integers for plan in step.plans)
             for step in self.steps
         )
 
