@@ -1,4 +1,4 @@
-"""Reading files: a memory map, a folder of JPEGs, TFRecord and CTF."""
+"""Reading files: a memory map, a folder of JPEGs, TFRecord, CTF and CSV."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 from bench.consumer import check_reshuffled, check_totals, consume
 from bench.in_memory import Pairs, tf_index_batches
 from bench.inputs import BATCH, Rows, count_rows, fashion_mnist, load_rows, save_rows, whole_batches
-from bench.work import Bound, Contender, Pass, Work, faster
+from bench.work import Bound, Contender, Pass, Work, faster, within
 
 WIDTH, JPEG_SIDE, JPEG_BATCH = 32, 128, 32
 LOADERS = "tf.data, expert", "Grain", "PyTorch"
@@ -210,6 +210,64 @@ def jaxflow_ctf(folder: Path) -> Pass:
     return run
 
 
+def save_csv(folder: Path, scale: float) -> None:
+    """Integers, floats, a column with gaps, categories, free text and dates: about 94 bytes a row."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    rng, count = np.random.default_rng(0), int(4_000_000 * scale)
+    table = {
+        "id": np.arange(count),
+        "count": rng.integers(0, 1000, count),
+        **{f"x{number}": rng.normal(size=count).round(5) for number in range(5)},
+        "gap": pa.array(rng.random(count).round(3), mask=rng.random(count) < 0.05),
+        "city": rng.choice(["alpha", "beta", "gamma", "delta"], count),
+        "user": np.char.add("user ", rng.integers(0, 10**8, count).astype(str)),
+        "day": rng.integers(0, 20_000, count).astype("datetime64[D]"),
+    }
+    pyarrow.csv.write_csv(pa.table(table), folder / "rows.csv")
+    np.save(folder / "facts.npy", [count, table["count"][-1]])
+
+
+def csv_work(title: str, columns: list[str] | None) -> Work:
+    """Each pass gives the number of rows and the last row's count."""
+
+    def ours(folder: Path) -> Pass:
+        import jaxflow as jf
+
+        def run(epoch: int) -> Any:
+            data = jf.io.read_csv(folder / "rows.csv", columns=columns)
+            return [len(data), int(next(data[-1:].as_numpy_iterator())["count"])]
+
+        return run
+
+    def arrow(folder: Path) -> Pass:
+        from pyarrow import csv
+
+        def run(epoch: int) -> Any:
+            table = csv.read_csv(
+                folder / "rows.csv", convert_options=csv.ConvertOptions(include_columns=columns)
+            )
+            return [len(table), table["count"][-1].as_py()]
+
+        return run
+
+    def check(folder: Path, results: list[Any]) -> None:
+        assert all(result == np.load(folder / "facts.npy").tolist() for result in results)
+
+    return Work(
+        title,
+        "bytes",
+        save_csv,
+        Path,
+        lambda folder: (folder / "rows.csv").stat().st_size,
+        check,
+        {"jaxflow": Contender(ours, ("jaxflow", "pyarrow")), "pyarrow": Contender(arrow, ("pyarrow",))},
+        [within(1.5, "pyarrow")],
+        grows=False,
+    )
+
+
 def check_file(folder: Path, results: list[Any]) -> None:
     rows = load_rows(folder)
     check_totals(results, rows.labels, rows.images.mean(0, np.float64), 1e-2)
@@ -262,6 +320,8 @@ WORKS = {
         [faster(0.5, "tf.data, expert")],
         needs=("tensorflow",),
     ),
+    "csv": csv_work("A CSV table", None),
+    "csv-columns": csv_work("Two columns of a CSV table", ["count", "x1"]),
     "ctf": Work(
         "CNTK Text Format",
         "bytes",

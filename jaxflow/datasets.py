@@ -207,7 +207,15 @@ def _archive_errors(path: Path) -> Iterator[None]:
             yield
     except Error:
         raise
-    except (*damage, LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
+    except (
+        *damage,
+        LookupError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise FormatError(
             f"{path} is damaged or is not this data set ({error!r}). Fetch it again."
         ) from error

@@ -9,12 +9,12 @@ from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.csv_layout import TextTable
+from jaxflow.io.csv_cells import in_threads
+from jaxflow.io.csv_doubts import check_guessed_header, check_rows, check_titles
+from jaxflow.io.csv_table import TextTable
 from jaxflow.io.csv_values import TextColumn, decimal_mark
 from jaxflow.io.opening import Paths, expand_paths
 from jaxflow.io.table import find_column, to_column
-
-_TOTALS = {"total", "totals", "grand total", "sum"}
 
 
 def read_csv(
@@ -36,7 +36,8 @@ def read_csv(
 
     The separator, header and decimal mark are found from the file; titles and empty rows are
     passed over. A column is int64, float64, bool, `datetime64` or `str`. A gap is NaN among
-    numbers, which makes integers float64. Codes with leading zeros stay text.
+    numbers, which makes integers float64. Codes with leading zeros stay text. What is stated is not
+    guessed: with `header`, `delimiter` and `dtypes`, no row is taken for a title, units or totals.
 
     Args:
         path: A path, a glob pattern or a list of either.
@@ -91,45 +92,68 @@ def csv_columns(
         "skip_lines": skip_lines,
         "quotes": quotes,
     }
-    tables = [TextTable(file, **layout, encoding=encoding, gaps=gaps) for file in expand_paths(path)]
+    is_cut_as_stated = header is not None and delimiter is not None
+    is_stated = is_cut_as_stated and dtypes is not None
+    tables = [
+        TextTable(file, **layout, encoding=encoding, gaps=gaps, is_stated=is_stated)
+        for file in expand_paths(path)
+    ]
+    first, chosen = tables[0], []
     for table in tables:
         if names is not None:
-            if not len(set(names)) == len(names) == len(table.names):
+            if not len(set(names)) == len(names) == len(table.numbers):
                 raise ArgumentError(
-                    f"{table.path} needs {len(table.names)} different names, not {list(names)}."
+                    f"{table.path} needs {len(table.numbers)} different names, not {list(names)}."
                 )
-            table.names = list(names)
-        if columns is None and len(table.names) != len(tables[0].names):
+            table.numbers = dict(zip(names, table.numbers.values(), strict=True))
+        if columns is None and len(table.numbers) != len(first.numbers):
             raise FormatError(
-                f"{table.path} has the columns {table.names}, but {tables[0].path} has {tables[0].names}."
+                f"{table.path} has the columns {list(table.numbers)}, but {first.path} has {list(first.numbers)}."
             )
-        _refuse_totals(table)
+        own = {name: find_column(name, table.numbers, table.path) for name in columns or first.numbers}
+        table.read([table.numbers[name] for name in own.values()])
+        chosen.append(own)
+        if not is_stated:
+            check_rows(table, refuse=not is_cut_as_stated)
+        check_titles(table)
+        if header is None:
+            check_guessed_header(table)
 
     def place(row: int) -> str:
         for table in tables:
-            if row < len(table.cells[0]):
+            if row < len(table):
                 return f"{table.path}, line {table.line_of(row)}"
-            row -= len(table.cells[0])
-        return str(tables[0].path)
+            row -= len(table)
+        return str(first.path)
 
-    first, pa = tables[0], import_extra("pyarrow", "tables")
+    pa = import_extra("pyarrow", "tables")
     dtype_of, marks_of = _by_column(dtypes, first), _by_column(na_values, first)
-    mark = decimal or decimal_mark(cell for row in first.sample for cell in row.cells)
-    positions = [{name: number for number, name in enumerate(table.names)} for table in tables]
-    result = {}
-    for name in columns or first.names:
-        stored = [
-            find_column(name, known, table.path) for table, known in zip(tables, positions, strict=True)
-        ]
-        parts = [table.cells[known[own]] for table, known, own in zip(tables, positions, stored, strict=True)]
-        cells = pa.concat_arrays([part.combine_chunks() for part in parts])
-        text = TextColumn(
-            name, cells, place, _listed(marks_of.get(stored[0])), mark, bool(decimal), date_format
+    mark = decimal or decimal_mark(cell for row in first.layout.sample for cell in row.cells)
+    parts = {
+        name: [table.cells[table.numbers[own[name]]] for table, own in zip(tables, chosen, strict=True)]
+        for name in chosen[0]
+    }
+    # From here on, each column's text is let go as soon as it has been converted.
+    for table in tables:
+        table.cells.clear()
+
+    def prepare(name: str) -> tuple[TextColumn, np.dtype | None]:
+        cells = pa.chunked_array(
+            [chunk for part in parts.pop(name) for chunk in part.chunks], pa.large_string()
         )
-        dtype = _checked_dtype(dtype_of.get(stored[0]), name)
-        result[name] = column = to_column(text.typed(dtype), f"{first.path}: column {name!r}")
+        marks, dtype = (
+            _listed(marks_of.get(chosen[0][name])),
+            _checked_dtype(dtype_of.get(chosen[0][name]), name),
+        )
+        text = TextColumn(name, cells, place, marks, mark, bool(decimal), date_format, first.delimiter)
+        text.read_if_plain(dtype)
+        return text, dtype
+
+    result = {}
+    for text, dtype in in_threads(prepare, chosen[0]):
+        result[text.name] = column = to_column(text.typed(dtype), f"{first.path}: column {text.name!r}")
         if dtype is not None and dtype.kind == "M" and isinstance(column, ArrayColumn):
-            result[name] = ArrayColumn(column.array.astype(dtype))
+            result[text.name] = ArrayColumn(column.array.astype(dtype))
     return result
 
 
@@ -141,8 +165,8 @@ def _listed(values: Any) -> list[Any]:
 
 def _by_column(option: Any, table: TextTable) -> dict[str, Any]:
     if isinstance(option, Mapping):
-        return {find_column(name, table.names, table.path): value for name, value in option.items()}
-    return dict.fromkeys(table.names, option)
+        return {find_column(name, table.numbers, table.path): value for name, value in option.items()}
+    return dict.fromkeys(table.numbers, option)
 
 
 def _checked_dtype(dtype: Any, name: str) -> np.dtype | None:
@@ -154,16 +178,3 @@ def _checked_dtype(dtype: Any, name: str) -> np.dtype | None:
     raise ArgumentError(
         f"The dtype of {name!r} must be a number type, bool, str, bytes or datetime64, not {dtype!r}."
     )
-
-
-def _refuse_totals(table: TextTable) -> None:
-    """A spreadsheet's last row may sum the others, and would pass for an example."""
-    rows, pc = len(table.cells[0]), import_extra("pyarrow.compute", "tables")
-    for cells in table.cells if rows > 2 else ():
-        label = cells[-1].as_py()
-        if label.lower().rstrip(":") in _TOTALS and pc.index(cells, label).as_py() == rows - 1:
-            line = table.line_of(rows - 1)
-            raise FormatError(
-                f"{table.path}, line {line}: the last row is marked {label!r}, so it looks like a row of "
-                f"totals. Leave it out with skip_lines=[{line}], or keep it by renaming that cell."
-            )

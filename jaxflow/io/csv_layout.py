@@ -1,25 +1,21 @@
-"""Finding the table in a CSV file: its separator, its header and its cells as text."""
+"""Finding the table in a CSV file from its first rows: its separator, its titles and its header."""
 
 import collections
 import contextlib
 import csv
-import functools
 import io
 import itertools
 import re
-import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxflow.core.errors import FormatError
-from jaxflow.core.extras import import_extra
 from jaxflow.io.csv_values import GAPS, is_number
-from jaxflow.io.opening import open_text
 
 # Of separators that fit equally well, the one less likely to be inside a value comes first.
 _DELIMITERS = "\t;|,"
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS, _MAX_COLUMNS = 200, 1 << 22, 100_000
+_SAMPLE_ROWS, _MAX_COLUMNS = 200, 100_000
 
 
 class Row(NamedTuple):
@@ -27,132 +23,126 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class TextTable:
-    """One file's table: `names`, and in `cells` an Arrow column of trimmed text for each."""
+def find_delimiter(text: str) -> str | None:
+    """The separator that gives the most rows one width, or None for numbers set apart by spaces."""
+    shares = {}
+    for delimiter in _DELIMITERS:
+        if rows := _sample(text, delimiter, True):
+            width, share = _usual_width(rows)
+            shares[delimiter] = share * (width > 1)
+    if any(shares.values()):
+        return max(shares, key=shares.__getitem__)
+    last = [cell for row in _sample(text, "\t", False)[-1:] for cell in row.cells[0].split()]
+    return None if len(last) > 1 and all(map(is_number, last)) else ","
+
+
+class Layout:
+    """What the start of a file shows: the table's `width`, its `head` row if any, and a `sample` of the rest.
+
+    With `is_stated`, no row of the table's width is taken for a title.
+    """
 
     def __init__(
         self,
         path: Path,
+        text: str,
         *,
-        delimiter: str | None,
+        delimiter: str,
+        quotes: bool,
         header: bool | None,
-        skip_lines: Collection[int],
-        quotes: bool | None,
-        encoding: str,
         gaps: Collection[str],
+        is_stated: bool,
     ) -> None:
-        self.path, self._gaps = path, {*GAPS, *(gap.lower() for gap in gaps)}
-        with open_text(path, encoding) as file:
-            self._text = file.read()
-        if "\0" in self._text[:8]:
-            raise FormatError(f'{path} starts with NUL bytes: it is not text, or needs encoding="utf-16-le".')
-        if skip_lines:
-            lines, skipped = self._text.split("\n"), set(skip_lines)
-            self._text = "\n".join("" if number in skipped else line for number, line in enumerate(lines, 1))
-        # Excel's hint, and the fence round a table copied from Markdown. Line numbers stay as they are.
-        if hint := re.match(r'"?sep=(.)"?(?=\n)', self._text, re.IGNORECASE):
-            delimiter, self._text = delimiter or hint[1], self._text[hint.end() :]
-        if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", self._text, re.DOTALL):
-            self._text = fenced[1]
-        self.delimiter = delimiter or self._find_delimiter()
-        self._quotes = self._settle_quotes(quotes)
-        rows = self._sample(self.delimiter, self._quotes)
+        self.path, self.delimiter, self.quotes = path, delimiter, quotes
+        self._gaps = {*GAPS, *(gap.lower() for gap in gaps)}
+        rows = _sample(text, delimiter, quotes)
         if not rows:
             raise FormatError(f"{path} is empty: it has no header and no rows.")
-        self._width = _usual_width(rows)[0]
-        if self._width > _MAX_COLUMNS:
-            raise FormatError(f"{path} has {self._width} columns, and at most {_MAX_COLUMNS:,} are read.")
-        self.sample = self._without_titles(rows, header)
-        self.has_header = self._looks_like_header(self.sample) if header is None else header
-        head = self.sample.pop(0) if self.has_header else None
-        self._first_line = self.sample[0].line if self.sample else None
-        if head is not None:
-            self._refuse_second_header()
-        self.names, self.cells = self._named(head, self._read_cells())
+        self.width = _usual_width(rows)[0]
+        if self.width > _MAX_COLUMNS:
+            raise FormatError(f"{path} has {self.width} columns, and at most {_MAX_COLUMNS:,} are read.")
+        start = self._after_titles(rows, header, is_stated)
+        self.sample = rows[start:]
+        has_header = self._looks_like_header(self.sample) if header is None else header
+        #: Whether words above a column of numbers show where the table starts.
+        self.is_evident = self._heads_numbers(self.sample)
+        #: The rows passed over that may as well be part of the table.
+        self.doubtful_titles = [] if self.is_evident or self._are_set_apart(rows, start) else rows[:start]
+        self.head = self.sample.pop(0) if has_header else None
 
-    def line_of(self, row: int) -> int:
-        """The line on which a row of `cells` starts."""
-        return next(itertools.islice(self._body(), row, None), Row(self._text.count("\n") + 1, [])).line
+    def second_header(self) -> Row | None:
+        """The first row of data, if it looks like units or further names."""
+        if self.head is None or len(self.sample) < 3 or len(row := self.sample[0].cells) != self.width:
+            return None
+        cells = [row[column] for column in self._numeric_columns(self.sample[1:])]
+        words = sum(map(self._is_text, cells))
+        is_wordy = words > 1 or (words and not re.search(r"\d", "".join(row)))
+        is_odd = (is_wordy and not any(map(is_number, cells))) or (cells and set(row) <= {"", "-"})
+        return self.sample[0] if is_odd else None
 
-    def _body(self) -> Iterator[Row]:
-        return (
-            row
-            for row in _rows(self._text, self.delimiter, self._quotes)
-            if row.line >= (self._first_line or 0)
+    def width_error(self, row: Row) -> FormatError:
+        return FormatError(
+            f"{self.path}, line {row.line}: found {len(row.cells)} cell(s), but most rows have {self.width} "
+            f"when cut at {self.delimiter!r}. Repair the line, leave it out with skip_lines=[{row.line}], "
+            "or name the separator with delimiter=."
         )
-
-    def _sample(self, delimiter: str, quotes: bool) -> list[Row]:
-        end = self._text.find("\n", _SAMPLE_CHARACTERS)
-        return list(itertools.islice(_rows(self._text[: end + 1 or None], delimiter, quotes), _SAMPLE_ROWS))
-
-    def _find_delimiter(self) -> str:
-        shares = {}
-        for delimiter in _DELIMITERS:
-            if rows := self._sample(delimiter, True):
-                width, share = _usual_width(rows)
-                shares[delimiter] = share * (width > 1)
-        if any(shares.values()):
-            return max(shares, key=shares.__getitem__)
-        last = [cell for row in self._sample("\t", False)[-1:] for cell in row.cells[0].split()]
-        if len(last) > 1 and all(map(is_number, last)):
-            self._text = re.sub(r"[ \t]+", "\t", re.sub(r"(?m)^[ \t]+|(?<![ \t])[ \t]++$", "", self._text))
-            return "\t"
-        return ","
-
-    def _settle_quotes(self, quotes: bool | None) -> bool:
-        """Whether quotes enclose cells. In tab-separated text they are often just characters."""
-        if quotes is False or '"' not in self._text:
-            return False
-        edge, quoted = re.escape(self.delimiter) + r"\n", r'"(?:[^"]++|"")*+"'
-        text = self._text
-        if f'{self.delimiter} "' in text:
-            text = re.sub(rf"(?<![^{edge}]) *+({quoted})", r"\1", text)
-        sound = re.match(rf'(?:[^"]++|(?<![^{edge}]){quoted} *+(?![^{edge}])|(?<=[^{edge}])")*+', text)
-        if sound is not None and sound.end() < len(text):
-            if quotes is None and self.delimiter == "\t":
-                return False
-            line = text.count("\n", 0, sound.end()) + 1
-            raise FormatError(
-                f"{self.path}, line {line}: a quote opens a cell but does not close at the cell's end. "
-                "Repair it, or pass quotes=False if quotes are plain text in this file."
-            )
-        self._text = text
-        return True
 
     def _is_text(self, cell: str) -> bool:
         return cell.lower() not in self._gaps and not is_number(cell)
 
-    def _without_titles(self, rows: list[Row], header: bool | None) -> list[Row]:
-        """The rows from the header on. A title has fewer cells than the table, or few of them filled."""
-        start = next(number for number, row in enumerate(rows) if len(row.cells) == self._width)
+    def _after_titles(self, rows: list[Row], header: bool | None, is_stated: bool) -> int:
+        """Where the table starts. A title has fewer cells than the table, or few of them filled."""
+        start = next(number for number, row in enumerate(rows) if len(row.cells) == self.width)
+        if header is not False and not is_stated:
+            guess = self._after_sparse_rows(rows, start)
+            start = guess if header is None or self._heads_numbers(rows[guess:]) else start
+        # Without a header below them, lines that do not fit may be the header or damaged data.
+        is_header = all(self._is_text(cell) for cell in rows[start].cells if cell)
+        if start and not is_header and not self._are_set_apart(rows, start):
+            raise self.width_error(rows[0])
+        return start
+
+    def _after_sparse_rows(self, rows: list[Row], start: int) -> int:
         filled = [sum(map(bool, row.cells)) for row in rows]
         usual = sorted(filled[start:])[len(filled[start:]) // 2]
         for number in range(start, min(start + 20, len(rows) - 1)):
             cells = [cell for cell in rows[number].cells if cell]
-            if filled[number] >= usual and all(map(self._is_text, cells)) and header is not False:
+            if filled[number] >= usual and all(map(self._is_text, cells)):
                 # Above a table of text alone, only a single cell is taken for a title.
                 is_single = max(filled[start:number], default=1) == 1 < usual - 1
-                start = number if is_single or self._numeric_columns(rows[number + 1 :]) else start
-                break
+                return (
+                    number
+                    if is_single or number == start or self._numeric_columns(rows[number + 1 :])
+                    else start
+                )
             if filled[number] > max(usual // 2, min(2, usual - 1)) or not self._is_text(cells[0]):
                 break
             if filled[number] < usual and rows[number + 1].line > rows[number].line + 1:
                 start = number + 1
-        # Without a header below them, lines that do not fit may be the header or damaged data.
-        if start and not all(self._is_text(cell) for cell in rows[start].cells if cell):
-            openings = [row.cells[0] for row in rows[:start]]
-            is_set_apart = rows[start].line > rows[start - 1].line + 1 and all(map(self._is_text, openings))
-            if not is_set_apart and not all(cell.startswith("#") for cell in openings):
-                raise self._width_error(rows[0])
-        return rows[start:]
+        return start
+
+    def _are_set_apart(self, rows: list[Row], start: int) -> bool:
+        """Whether the rows before `start` are comments, or words above an empty line."""
+        openings = [row.cells[0] for row in rows[:start]]
+        return all(cell.startswith("#") for cell in openings) or (
+            rows[start].line > rows[start - 1].line + 1 and all(map(self._is_text, openings))
+        )
+
+    def _heads_numbers(self, rows: list[Row]) -> bool:
+        first, *below = (row.cells for row in rows)
+        columns = zip(*(cells for cells in below if len(cells) == self.width), strict=True)
+        return any(
+            self._is_text(name) and self._are_numbers(cells)
+            for name, cells in zip(first, columns, strict=False)
+        )
 
     def _numeric_columns(self, rows: list[Row]) -> list[int]:
-        columns = zip(*(row.cells for row in rows if len(row.cells) == self._width), strict=True)
-        return [
-            number
-            for number, cells in enumerate(columns)
-            if sum(map(is_number, cells)) > 4 * sum(map(self._is_text, cells))
-        ]
+        columns = zip(*(row.cells for row in rows if len(row.cells) == self.width), strict=True)
+        return [number for number, cells in enumerate(columns) if self._are_numbers(cells)]
+
+    def _are_numbers(self, cells: Collection[str]) -> bool:
+        others = [cell for cell in cells if not is_number(cell)]
+        return len(cells) - len(others) > 4 * sum(cell.lower() not in self._gaps for cell in others)
 
     def _looks_like_header(self, rows: list[Row]) -> bool:
         first = rows[0].cells
@@ -174,71 +164,12 @@ class TextTable:
             "of data. Say which with header=True or header=False."
         )
 
-    def _refuse_second_header(self) -> None:
-        if len(self.sample) < 3 or len(row := self.sample[0].cells) != self._width:
-            return
-        cells = [row[column] for column in self._numeric_columns(self.sample[1:])]
-        words = sum(map(self._is_text, cells))
-        is_wordy = words > 1 or (words and not re.search(r"\d", "".join(row)))
-        if (is_wordy and not any(map(is_number, cells))) or (cells and set(row) <= {"", "-"}):
-            raise FormatError(
-                f"{self.path}, line {self._first_line}: {row[:6]} stands above columns of numbers, so it "
-                f"looks like units or a second header. Leave a line out with skip_lines=[{self._first_line}]."
-            )
 
-    def _width_error(self, row: Row) -> FormatError:
-        return FormatError(
-            f"{self.path}, line {row.line}: found {len(row.cells)} cell(s), but most rows have {self._width} "
-            f"when cut at {self.delimiter!r}. Repair the line, leave it out with skip_lines=[{row.line}], "
-            "or name the separator with delimiter=."
-        )
-
-    def _read_cells(self) -> list[Any]:
-        pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
-        arrow = import_extra("pyarrow.csv", "tables")
-        if self._first_line is None:
-            return [pa.chunked_array([], pa.large_string())] * self._width
-        body = self._text.split("\n", self._first_line - 1)[-1].encode()
-        names = [str(number) for number in range(self._width)]
-        # Rows of bare separators need not have the table's width.
-        body = re.sub(rb"\n[ \t%s]++(?=\n|\Z)" % re.escape(self.delimiter.encode()), b"", body)
-        try:
-            table = arrow.read_csv(
-                pa.BufferReader(body),
-                arrow.ReadOptions(column_names=names, block_size=min(len(body) + 1, 1 << 28)),
-                arrow.ParseOptions(
-                    delimiter=self.delimiter, quote_char=self._quotes and '"', newlines_in_values=self._quotes
-                ),
-                arrow.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            )
-        except pa.ArrowException as error:
-            if misfit := next((row for row in self._body() if len(row.cells) != self._width), None):
-                raise self._width_error(misfit) from None
-            raise FormatError(f"{self.path} cannot be read as a table ({error}).") from error
-        columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
-        is_filled = functools.reduce(pc.or_, (pc.not_equal(column, "") for column in columns))
-        return columns if pc.all(is_filled).as_py() else [column.filter(is_filled) for column in columns]
-
-    def _named(self, head: Row | None, columns: list[Any]) -> tuple[list[str], list[Any]]:
-        pc = import_extra("pyarrow.compute", "tables")
-        given = [unicodedata.normalize("NFC", cell) for cell in head.cells] if head else [""] * self._width
-        # Stray separators leave unnamed, empty columns. Without a header only the last ones can go.
-        stray = {
-            n for n, name in enumerate(given) if not name and not pc.any(pc.not_equal(columns[n], "")).as_py()
-        }
-        kept = [number for number in range(self._width) if number not in stray] or [0]
-        kept = kept if head else list(range(kept[-1] + 1))
-        # JAX sorts a dict's keys, so numbers are padded to keep the columns in order.
-        digits, names = len(str(kept[-1])), {}
-        for number in kept:
-            name = given[number] or f"column_{number:0{digits}}"
-            while name in names:
-                name += f"_{number}"
-            names[name] = columns[number]
-        return list(names), list(names.values())
+def _sample(text: str, delimiter: str, quotes: bool) -> list[Row]:
+    return list(itertools.islice(rows_of(text, delimiter, quotes), _SAMPLE_ROWS))
 
 
-def _rows(text: str, delimiter: str, quotes: bool) -> Iterator[Row]:
+def rows_of(text: str, delimiter: str, quotes: bool, first_line: int = 1) -> Iterator[Row]:
     """The rows that hold something. They end early at a cell beyond the csv module's limit."""
     # That limit is global, so a longer run of plain text is shortened instead.
     plain = rf'[^"\n{re.escape(delimiter)}]'
@@ -247,12 +178,12 @@ def _rows(text: str, delimiter: str, quotes: bool) -> Iterator[Row]:
         for line in io.StringIO(text)
     )
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader, line = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True), 1  # type: ignore[arg-type]
+    reader, line = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True), first_line  # type: ignore[arg-type]
     with contextlib.suppress(csv.Error):
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
                 yield Row(line, cells)
-            line = reader.line_num + 1
+            line = reader.line_num + first_line
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, float]:

@@ -2,20 +2,25 @@
 
 import contextlib
 import datetime
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
+from jaxflow.io.csv_cells import text_bytes
+from jaxflow.io.csv_plain import plain_numbers
 from jaxflow.io.opening import warn
 
 #: What marks a gap among numbers or dates, in any letter case. In a column of text these are text.
 GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "-", ".", "\\n")
+_USUAL_GAPS = tuple({"NaN", *GAPS, *map(str.upper, GAPS), *map(str.title, GAPS)})
+_SAMPLE_CELLS = 2000
 _WHOLE = r"\d+|[1-9]\d{0,2}([GROUP]\d{3})+"
 _NUMBER = rf"(?i)^[+-]?((({_WHOLE})([MARK]\d*)?|[MARK]\d+)(e[+-]?\d+)?|inf|infinity)$"
 _NUMBERS = {mark: _NUMBER.replace("MARK", mark).replace("GROUP", group) for mark, group in (".,", ",.")}
@@ -31,7 +36,12 @@ _DATE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4})([ T][\
 
 
 def is_number(cell: str) -> bool:
-    return any(pattern.match(cell.translate(_TYPESET)) for pattern in _PATTERNS.values())
+    cell = cell if cell.isascii() else cell.translate(_TYPESET)
+    return bool(_PATTERNS["."].match(cell) or _PATTERNS[","].match(cell))
+
+
+def is_date(cell: str) -> bool:
+    return bool(re.match(_DATE, cell))
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
@@ -46,28 +56,57 @@ class TextColumn:
     """A column of trimmed cells. `place` names a row's file and line; `decimal` is the table's mark."""
 
     name: str
-    cells: Any
+    chunks: Any
     place: Callable[[int], str]
     na_values: Collection[Any]
     decimal: str | None
     decimal_is_stated: bool
     date_format: str | None
+    delimiter: str
 
     def __post_init__(self) -> None:
         self.pa, self.pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
-        pa, pc = self.pa, self.pc
-        marked = pc.is_in(self.cells, pa.array(map(str, self.na_values), pa.large_string()))
-        self.cells = pc.if_else(marked, "", self.cells)
-        is_gap = pc.is_in(pc.ascii_lower(self.cells), pa.array(GAPS, pa.large_string()))
-        #: The cells, null at the gaps.
-        self.values = pc.if_else(is_gap, None, self.cells)
-        if pc.any(pc.match_substring_regex(self.values, f"[{''.join(map(chr, _TYPESET))}]")).as_py():
-            self.values = self._mapped(self.values, lambda text: text.translate(_TYPESET))
+        self._plain: Any = None
+
+    @functools.cached_property
+    def cells(self) -> Any:
+        """The text, empty at the `na_values`."""
+        cells = self.chunks.combine_chunks()
+        if not self.na_values:
+            return cells
+        marked = self.pc.is_in(cells, self.pa.array(map(str, self.na_values), cells.type))
+        return self.pc.if_else(marked, "", cells)
+
+    @functools.cached_property
+    def values(self) -> Any:
+        """The cells, null at the gaps."""
+        pc, values = self.pc, self.cells
+        if pc.min(pc.binary_length(values)).as_py() in range(max(map(len, GAPS)) + 1):
+            values = pc.if_else(
+                pc.is_in(pc.ascii_lower(values), self.pa.array(GAPS, values.type)), None, values
+            )
+        typeset = f"[{''.join(map(chr, _TYPESET))}]"
+        if _highest_byte(values) > 127 and pc.any(pc.match_substring_regex(values, typeset)).as_py():
+            values = self._mapped(values, lambda text: text.translate(_TYPESET))
+        return values
+
+    def read_if_plain(self, dtype: np.dtype | None) -> None:
+        """Do the work of `typed` ahead of it, if the cells are plain numbers. It raises and warns of nothing."""
+        if self.decimal == "," or (dtype is not None and dtype.kind not in "iuf"):
+            return
+        marks = list(map(str, self.na_values))
+        first = [
+            cell for cell in self.chunks[:20].to_pylist() if cell.lower() not in GAPS and cell not in marks
+        ]
+        if all(map(is_number, first)):
+            numbers = plain_numbers(self.chunks, _USUAL_GAPS, marks)
+            if numbers is not None and numbers.null_count < len(numbers) and not self._would_round(numbers):
+                self._plain = self._without_markers(numbers)
 
     def typed(self, dtype: np.dtype | None) -> Any:
         """An Arrow array of `dtype`, or else of the type that the cells show."""
         if dtype is None:
-            return self._inferred()
+            return self._inferred() if self._plain is None else self._plain
         if dtype.kind in "US":
             return self._text() if dtype.kind == "U" else self.cells.cast(self.pa.large_binary())
         if dtype.kind == "M":
@@ -77,12 +116,13 @@ class TextColumn:
                     0, "is read as dates, but no one format fits it. State it with date_format="
                 )
             return typed
-        typed = self._booleans() if dtype.kind == "b" else None
+        typed = self._booleans() if dtype.kind == "b" else self._plain
         if typed is None:
             mark, fits = self._best_mark()
             if not fits.all():
                 repair = "Repair the cell, or make it a gap with na_values="
                 raise self._error(np.argmin(fits), f"is read as {dtype}, but holds {{}}. {repair}")
+            self._doubts_comma(mark, may_be_text=False)
             typed = self._numbers(mark, keep_codes=False)
         if dtype.kind != "f" and typed.null_count:
             row = self.pc.index(typed.is_null(), True).as_py()
@@ -95,6 +135,19 @@ class TextColumn:
         return self.pa.array(values)
 
     def _inferred(self) -> Any:
+        if len(self.chunks) > _SAMPLE_CELLS:
+            # Words in most of a sample settle that these are not numbers, without a look at every cell.
+            step = len(self.chunks) // 20
+            runs = [
+                self.chunks.slice(start, _SAMPLE_CELLS // 20) for start in range(0, len(self.chunks), step)
+            ]
+            sample = replace(self, chunks=self.pa.chunked_array([c for run in runs for c in run.chunks]))
+            words = sample.values.filter(~(sample._matches(_NUMBERS["."]) | sample._matches(_NUMBERS[","])))
+            if len(words) > 0.75 * (len(sample.values) - sample.values.null_count):
+                typed = None if sample._booleans() is None else self._booleans()
+                if typed is None and (self.date_format or any(map(is_date, words[:20].to_pylist()))):
+                    typed = self._dates(required=False)
+                return self._text() if typed is None else typed
         pc, filled = self.pc, len(self.values) - self.values.null_count
         if not filled:
             # A column of nothing but "NA" may well be Namibia.
@@ -102,28 +155,45 @@ class TextColumn:
             return self.values.cast(self.pa.float64()) if is_blank is not False else self._text()
         mark, fits = self._best_mark()
         if fits.all():
-            numbers = self._numbers(mark, keep_codes=True)
+            numbers = (
+                None if self._doubts_comma(mark, may_be_text=True) else self._numbers(mark, keep_codes=True)
+            )
             return self._text() if numbers is None else numbers
         if (typed := self._booleans()) is not None or (typed := self._dates(required=False)) is not None:
             return typed
         others = self.values.filter(~fits)
-        if len(others) <= filled / 10 or (len(others) < filled / 2 and len(others.unique()) == 1):
-            repair = "If it is a gap, list it in na_values=; if the column is text, say so with dtypes="
-            warn(
-                str(
-                    self._error(
-                        np.argmin(fits), f"is mostly numbers, but was kept as text because of {{}}. {repair}"
-                    )
-                )
-            )
+        if len(others) <= filled / 10 or (len(others) < filled / 2 and len(others.unique()) <= 3):
+            self._warn_of_text(np.argmin(fits))
         return self._text()
+
+    def _warn_of_text(self, row: Any) -> None:
+        repair = "If it is a gap, list it in na_values=; if the column is text, say so with dtypes="
+        warn(str(self._error(row, f"is mostly numbers, but was kept as text because of {{}}. {repair}")))
+
+    def _doubts_comma(self, mark: str, may_be_text: bool) -> bool:
+        """Warn of a guessed decimal comma that may be part of a list or set off thousands. True to keep text."""
+        # Semicolons are what programs put between numbers with decimal commas.
+        if mark != "," or self.decimal_is_stated or self.delimiter == ";":
+            return False
+        is_filled = self.values.is_valid().to_numpy(zero_copy_only=False)
+        is_marked, has_comma = self._matches("[.,]") & is_filled, self._matches(",") & is_filled
+        is_double = is_marked & self._matches(_NUMBERS["."])
+        is_rare = is_marked.any() and 2 * has_comma.sum() <= is_filled.sum()
+        if not is_rare and not (is_double.any() and self.delimiter == ","):
+            return False
+        is_text = bool(may_be_text and is_rare and is_double.any() and self.delimiter == ",")
+        outcome = "was kept as text" if is_text else "was read with a decimal comma"
+        repair = 'Pass decimal="," or decimal=".", or dtypes= if it is text'
+        row = np.argmax(is_double if is_double.any() else is_marked)
+        warn(str(self._error(row, f"holds {{}}, which has more than one reading, and {outcome}. {repair}")))
+        return is_text
 
     def _error(self, row: Any, text: str) -> FormatError:
         cell = repr(self.cells[int(row)].as_py()[:60]) if len(self.cells) else ""
         return FormatError(f"{self.place(int(row))}: column {self.name!r} {text.replace('{}', cell)}.")
 
     def _text(self) -> Any:
-        if self.pc.all(self.pc.string_is_ascii(self.cells)).as_py() is not False:
+        if _highest_byte(self.cells) < 0xCC:  # The accents that combine start at U+0300.
             return self.cells
         # An accent may be typed as one character or as two, and must not make two categories.
         return self._mapped(self.cells, lambda text: unicodedata.normalize("NFC", text))
@@ -163,19 +233,28 @@ class TextColumn:
         for old, new in ((",."[mark == ","], ""), (",", "."), ("+", "")):
             if pc.any(pc.match_substring(texts, old)).as_py():
                 texts = pc.replace_substring(texts, old, new)
-        digits = pc.ascii_ltrim(texts, "-")
-        if pc.all(pc.ascii_is_decimal(digits)).as_py():
-            has_zeros = pc.and_(pc.starts_with(digits, "0"), pc.greater(pc.binary_length(digits), 1))
-            if keep_codes and pc.any(has_zeros).as_py():
-                return None
+        numbers = None
+        if pc.all(pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))).as_py():
             numbers = self._integers(texts)
-            if keep_codes and (
-                numbers is None or (numbers.null_count and pc.max(pc.abs(numbers)).as_py() > 2**53)
-            ):
+            if keep_codes and (self._are_codes(texts) or numbers is None or self._would_round(numbers)):
                 return None
-        else:
-            numbers = None
-        numbers = texts.cast(pa.float64()) if numbers is None else numbers
+        return self._without_markers(texts.cast(pa.float64()) if numbers is None else numbers)
+
+    def _are_codes(self, texts: Any) -> bool:
+        """Whether whole numbers have leading zeros. Few of them, among other widths, may be gaps."""
+        pc, widths = self.pc, self.pc.binary_length(texts)
+        is_padded = pc.and_(pc.starts_with(texts, "0"), pc.greater(widths, 1))
+        if 0 < is_padded.true_count < is_padded.false_count and len(widths.drop_null().unique()) > 1:
+            self._warn_of_text(pc.index(is_padded, True).as_py())
+        return is_padded.true_count > 0
+
+    def _would_round(self, numbers: Any) -> bool:
+        """Whether these are integers with gaps, which make them floats, that a float cannot hold."""
+        is_whole = self.pa.types.is_integer(numbers.type)
+        return bool(is_whole and numbers.null_count and self.pc.max(self.pc.abs(numbers)).as_py() > 2**53)
+
+    def _without_markers(self, numbers: Any) -> Any:
+        pa, pc = self.pa, self.pc
         # A gap marked -200 may also be written -200.0.
         if markers := [float(value) for value in self.na_values if re.fullmatch(r"-?\d+\.?\d*", str(value))]:
             numbers = pc.if_else(
@@ -198,10 +277,13 @@ class TextColumn:
         return None
 
     def _dates(self, required: bool) -> Any:
-        pa, first = self.pa, self.values.drop_null()[:1].to_pylist()
+        pa, first = (
+            self.pa,
+            (self.values.drop_null() if self.values.null_count else self.values)[:1].to_pylist(),
+        )
         if self.date_format and _parse_dates(first, self.date_format):
             formats = [self.date_format]
-        elif first and re.match(_DATE, first[0]):
+        elif first and is_date(first[0]):
             stamps = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("s", "us", "ns")]
             for kind in (pa.date32(), *stamps):
                 with contextlib.suppress(pa.ArrowInvalid):
@@ -230,6 +312,10 @@ class TextColumn:
             raise self._error(row, text)
         warn(f"{self._error(row, text)} Until then the column is text.")
         return None
+
+
+def _highest_byte(cells: Any) -> int:
+    return int(text_bytes(cells)[0].max(initial=0))
 
 
 def _parse_dates(texts: list[str], form: str) -> list[datetime.datetime] | None:

@@ -16,7 +16,9 @@ from jaxflow.io.opening import as_path, open_bytes
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: "i2", 0x0C: "i4", 0x0D: "f4", 0x0E: "f8"}
 _CODES = {np.dtype(name): code for code, name in _DTYPES.items()}
-_MAX_RANK = 32
+_MAX_RANK, _MAX_BYTES = 32, 1 << 36
+# No stream of deflate unpacks to more than this many times its size.
+_MAX_GZIP_RATIO = 1032
 _FILE_NAME = re.compile(
     r"(?P<prefix>.*?)(?P<part>train|t10k|test)[-_.](?P<role>images|labels)([-_.]idx\d?([-_.]\w+?)?)?(\.gz)?",
     re.IGNORECASE,
@@ -37,16 +39,24 @@ def read_idx(path: PathLike) -> np.ndarray:
             raise FormatError(f"{path} is cut short inside its IDX header. Fetch it again.")
         shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
         expected = math.prod(shape) * dtype.itemsize
+        promise = f"its header promises {dtype} of shape {shape}, which is {expected} bytes"
+        if expected > _MAX_BYTES:
+            raise FormatError(f"{path} is damaged or too large: {promise}, and at most 64 GiB are read.")
+        ratio = _MAX_GZIP_RATIO if isinstance(file, gzip.GzipFile) else 1
+        if as_path(path).is_file() and expected > (size := as_path(path).stat().st_size) * ratio:
+            raise FormatError(
+                f"{path} is cut or damaged: {promise}, but the file has {size}. Fetch it again."
+            )
         # Read in pieces, so that memory follows what is there and not what the header claims.
         body = bytearray()
-        while piece := file.read(min(1 << 22, expected + 1 - len(body))):
-            body += piece
+        try:
+            while piece := file.read(min(1 << 22, expected + 1 - len(body))):
+                body += piece
+        except MemoryError:
+            raise FormatError(f"{path} is damaged or too large: {promise}, more than memory holds.") from None
     if len(body) != expected or math.prod(filter(None, shape)) >= 2**60:
         found = "more follow" if len(body) > expected else f"{len(body)} follow"
-        raise FormatError(
-            f"{path} is cut or damaged: its header promises {dtype} of shape {shape}, which is "
-            f"{expected} bytes, but {found}. Fetch it again."
-        )
+        raise FormatError(f"{path} is cut or damaged: {promise}, but {found}. Fetch it again.")
     return np.frombuffer(body, dtype.newbyteorder(">")).astype(dtype, copy=False).reshape(shape)
 
 

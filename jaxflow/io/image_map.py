@@ -27,7 +27,6 @@ _IN_ARCHIVE = re.compile(r"(.*?\.zip)@/(.*)", re.IGNORECASE)
 # A location is a path, or has two parts around a NUL, which no path holds.
 _MEMBER, _INLINE = "\0member:", "\0base64:"
 _MAX_MEMBER_BYTES = 1 << 30
-_archive_lock = threading.Lock()
 
 
 def read_image_map(
@@ -112,17 +111,19 @@ def _decode(decoder: ImageDecoder, location: str, label: np.int32) -> tuple[np.n
 
 
 @functools.lru_cache(16)
-def _open_archive(path: str, stamp: str) -> zipfile.ZipFile:
-    return zipfile.ZipFile(path)
+def _open_archive(path: str, stamp: str, process: int) -> "tuple[zipfile.ZipFile, threading.Lock]":
+    """A forked process opens its own, or it would share the file's position with its parent."""
+    return zipfile.ZipFile(path), threading.Lock()
 
 
 def _read_member(path: str, member: str) -> bytes:
     try:
-        with file_errors(path), _archive_lock:
-            archive = _open_archive(path, file_stamp(path))
+        with file_errors(path):
+            archive, lock = _open_archive(path, file_stamp(path), os.getpid())
             if archive.getinfo(member).file_size > _MAX_MEMBER_BYTES:
                 raise FormatError(f"{path}@/{member} unpacks to over 1 GiB, which is too large for an image.")
-            return archive.read(member)
+            with lock:
+                return archive.read(member)
     except KeyError:
         raise MissingFileError(f"{path} has no member {member!r}.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:

@@ -17,6 +17,7 @@ from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.folders import labelled_files
 from jaxflow.io.opening import as_path
+from jaxflow.io.raw_pixels import stored_values
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm")
 # Pillow opens more, but some of those formats start other programs.
@@ -35,6 +36,7 @@ def decode_image(
     image_size: int | Sequence[int] | None = None,
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
+    raw: bool = False,
 ) -> np.ndarray:
     """An image as uint8 of shape `(height, width, channels)`, turned upright by its EXIF tag.
 
@@ -46,8 +48,12 @@ def decode_image(
         image_size: `(height, width)`, or one number for both, to resize to with antialiasing.
         interpolation: `"bilinear"`, `"nearest"`, `"bicubic"`, `"area"` or `"lanczos3"`.
         crop_to_aspect_ratio: Cut the largest centred window of that shape, instead of stretching.
+        raw: Keep the file's own values, channels and dtype, as a mask or a depth map needs: a palette's
+            indices, and all 16 bits. `channels` is not used, and resizing takes the nearest pixel.
     """
     decoder = ImageDecoder.of(channels, image_size, interpolation, crop_to_aspect_ratio)
+    if raw:
+        decoder = _RawDecoder(channels, decoder.size, "nearest", crop_to_aspect_ratio)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         return decoder.decode(bytes(path_or_bytes), f"The image of {len(path_or_bytes)} bytes")
     return decoder.read(os.fspath(as_path(path_or_bytes)))
@@ -122,28 +128,20 @@ class ImageDecoder:
             ) from None
         except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
             raise FormatError(f"{place} is a cut, damaged or unsupported image ({error}).") from error
-        return pixels.reshape(*pixels.shape[:2], self.channels)
+        return pixels.reshape(*pixels.shape[:2], -1)
 
     def _prepare(self, pil: Any, image: Any, content_bytes: int) -> Any:
         # One call of the decoder, which releases the GIL, takes the whole file.
         image.decodermaxblock = content_bytes
         # Pillow turns a TIFF itself.
         turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION)) if "exif" in image.info else None
-        mode, box = _MODES[self.channels], None
+        box = None
         if self.size is not None:
             size = self.size if turn in (2, 4, 5, 6) else self.size[::-1]
             # A JPEG at least twice as large as needed is scaled down while it is decoded.
             drafted = self.interpolation != "nearest" and image.draft(None, size)
             box = drafted[1] if drafted else None
-        image.load()
-        if image.mode.startswith("I"):
-            image = pil.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("its pixels are floats, whose range is unknown")
-        elif image.mode == "P" and "transparency" in image.info:
-            image = image.convert("RGBA")
-        if image.mode != mode:
-            image = image.convert(mode)
+        image = self._loaded(pil, image)
         if self.size is not None:
             width, height = box[2:] if box else image.size
             scale = min(width / size[0], height / size[1])
@@ -151,3 +149,20 @@ class ImageDecoder:
             box = (left, top, width - left, height - top) if self.crop else box
             image = image.resize(size, _FILTERS[self.interpolation], box)
         return image if turn is None else image.transpose(turn)
+
+    def _loaded(self, pil: Any, image: Any) -> Any:
+        image.load()
+        if image.mode.startswith("I"):
+            image = pil.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+        elif image.mode == "F":
+            raise ValueError(
+                "its pixels are floats, whose range is unknown; decode_image(raw=True) keeps them"
+            )
+        elif image.mode == "P" and "transparency" in image.info:
+            image = image.convert("RGBA")
+        return image if image.mode == _MODES[self.channels] else image.convert(_MODES[self.channels])
+
+
+class _RawDecoder(ImageDecoder):
+    def _loaded(self, pil: Any, image: Any) -> Any:
+        return stored_values(pil, image)

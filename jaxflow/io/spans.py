@@ -4,7 +4,6 @@ import contextlib
 import mmap
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -37,16 +36,16 @@ class Spans:
         self.paths, self._absolute = paths, [path.absolute() for path in paths]
         self._stamps = [file_stamp(path) for path in paths]
         self._spool: IO[bytes] | None = None
-        self._spool_lock = threading.Lock()
         self._spooled: set[int] = set()
         self._offsets = []
         for number, path in enumerate(paths):
             with file_errors(path):
                 start = 0 if (pieces := unpack(path)) is None else self._add_to_spool(number, pieces)
-                with self._open(number) as file:
-                    # The map is unmapped with its last view, which an error's traceback may hold.
-                    is_empty = file.seek(0, os.SEEK_END) == start
-                    content = b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                if self._spool is not None and pieces is not None:
+                    content = _mapped(self._spool)
+                else:
+                    with self._open(number) as file:
+                        content = _mapped(file)
                 self._offsets.append(index(path, memoryview(content)[start:]) + start)
         self._firsts = offsets_of(np.array([len(offsets) - 1 for offsets in self._offsets]))
 
@@ -88,8 +87,10 @@ class Spans:
     @contextlib.contextmanager
     def _open(self, number: int) -> Iterator[Any]:
         if number in self._spooled:
-            with self._spool_lock:
-                yield self._spool
+            # Threads and forked processes share the file's position, but each map has its own.
+            assert self._spool is not None
+            with mmap.mmap(self._spool.fileno(), 0, access=mmap.ACCESS_READ) as view:
+                yield view
             return
         if file_stamp(self._absolute[number]) != self._stamps[number]:
             raise FormatError(f"{self.paths[number]} changed after it was opened. Open it again.")
@@ -106,3 +107,8 @@ class Spans:
             self._spool.flush()
         self._spooled.add(number)
         return start
+
+
+def _mapped(file: IO[bytes]) -> mmap.mmap | bytes:
+    # The map is unmapped with its last view, which an error's traceback may hold.
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.seek(0, os.SEEK_END) else b""

@@ -1,5 +1,6 @@
 """Arrow columns as the columns of a dataset."""
 
+import functools
 import unicodedata
 from collections.abc import Collection
 from typing import Any
@@ -45,9 +46,9 @@ def to_column(array: Any, place: str) -> Column:
             shape = (kind.list_size, *items.array.shape[1:])
             return ArrayColumn(items.array.reshape(len(array), *shape), Spec(shape, items.spec.dtype))
     elif types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return _texts(array.cast(pa.large_string()).fill_null(""), str)
+        return _Texts(array.cast(pa.large_string()), str)
     elif types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        return _texts(array.cast(pa.large_binary()).fill_null(b""), bytes)
+        return _Texts(array.cast(pa.large_binary()), bytes)
     elif types.is_time(kind):
         return to_column(array.cast(pa.time64("ns")).view(pa.duration("ns")), place)
     elif types.is_temporal(kind) or types.is_floating(kind):
@@ -63,10 +64,23 @@ def to_column(array: Any, place: str) -> Column:
     raise DataError(f"{place} has the type {kind}, which is not an array. Leave it out with columns=[...].")
 
 
-def _texts(array: Any, dtype: type) -> Column:
-    # Equal values share one Python object.
-    coded = array.dictionary_encode()
-    return ArrayColumn(object_array(coded.dictionary.to_pylist())[coded.indices.to_numpy()], Spec((), dtype))
+class _Texts(ArrayColumn):
+    """Strings or bytes that stay in Arrow's buffers until they are read, at a fraction of Python's size."""
+
+    def __init__(self, texts: Any, dtype: type) -> None:
+        self._texts, self._spec = texts.fill_null(dtype()) if texts.null_count else texts, Spec((), dtype)
+
+    @functools.cached_property
+    def array(self) -> np.ndarray:  # type: ignore[override]
+        # Equal values share one Python object.
+        coded = self._texts.dictionary_encode()
+        return object_array(coded.dictionary.to_pylist())[coded.indices.to_numpy()]
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return self._texts.take(rows).to_numpy(zero_copy_only=False)
 
 
 def _check_exact(integers: np.ndarray, place: str) -> None:

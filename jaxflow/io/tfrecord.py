@@ -81,7 +81,9 @@ def _unpack(path: Path) -> Iterator[bytes] | None:
         return None
     if head[:2] == GZIP_MAGIC:
         return _sound_pieces(path, _gunzip(path))
-    return _sound_pieces(path, _inflate(path)) if head[:1] == b"\x78" else None
+    # A zlib header names deflate and a window of up to 2**15 bytes, and is a multiple of 31.
+    is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
+    return _sound_pieces(path, _inflate(path)) if is_zlib else None
 
 
 def _sound_pieces(path: Path, pieces: Iterator[bytes]) -> Iterator[bytes]:

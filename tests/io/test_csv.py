@@ -228,3 +228,79 @@ def test_parquet(tmp_path):
     (tmp_path / "a.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-9])
     with pytest.raises(jf.FormatError, match=r"a\.parquet"):
         jf.io.read_parquet(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "cells, message, expected",
+    [
+        (["1", '"356,064"', '"2,2"', "7"], "line 3: column 'x'.*text", ["1", "356,064", "2,2", "7"]),
+        (["1", '"2,2"', "7"], "'x'.*decimal comma", [1, 2.2, 7]),
+        (["1", "192.168.100.200", "1.234"], "'x'.*text", ["1", "192.168.100.200", "1.234"]),
+        (["1", "25", "099", "300"], "line 4: column 'x'.*099", ["1", "25", "099", "300"]),
+        (["1", "2", "3", "4", "x", "--"], "line 6: column 'x'", ["1", "2", "3", "4", "x", "--"]),
+    ],
+)
+def test_odd_cells_among_integers_are_named(file_of, cells, message, expected):
+    with pytest.warns(DataWarning, match=message):
+        assert read(file_of("x,y\n" + "".join(f"{cell},0\n" for cell in cells)))["x"] == expected
+
+
+def test_a_negative_number_is_no_code(file_of):
+    path = file_of("x,y\n12,0\n-01,0\n3,0\n")
+    assert read(path)["x"] == [12, -1, 3]
+    np.testing.assert_equal(read(path, na_values="-01")["x"], [12, np.nan, 3])
+
+
+def test_what_is_stated_is_not_guessed(file_of):
+    path = file_of("name,,,\na,b,c,d\ne,f,g,h\ni,j,k,l\n")
+    assert read(path, header=True)["name"] == ["a", "e", "i"]
+    assert read(path, header=False)["column_0"] == ["name", "a", "e", "i"]
+    with pytest.warns(DataWarning, match="title.*header=True"):
+        read(path)
+    stated = {"header": True, "delimiter": ",", "dtypes": str}
+    assert read(file_of("word,n\na,1\nb,2\ntotal,3\n"), **stated)["word"] == ["a", "b", "total"]
+    assert read(file_of(CLEAN.replace("\n", "\n,cm,pcs\n", 1)), **stated)["size"][0] == "cm"
+
+
+@pytest.mark.parametrize("text", ["red,cat\nblue,dog\ngreen,cat\n", "2024-01-30,a\n2024-01-31,b\n"])
+def test_a_first_row_like_the_rest_is_named(file_of, text):
+    with pytest.warns(DataWarning, match="header=False"):
+        read(file_of(text))
+    assert len(read(file_of(text), header=True)) == 2
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_many_pieces_read_as_the_csv_module_wrote_them(tmp_path, monkeypatch, end):
+    monkeypatch.setattr("jaxflow.io.csv_text.PIECE_BYTES", 500)
+    draw, count = np.random.default_rng(0), 2500
+    table = {
+        "n": list(range(count)),
+        "late": [*range(count - 1), 0.5],
+        "code": [*map(str, range(1000, 999 + count)), "0123"],
+        "text": ["a" + "".join(draw.choice(list('b ,"\né'), 9)) + "z" for _ in range(count)],
+        "flag": [n % 3 == 0 for n in range(count)],
+    }
+    with open(path := tmp_path / "table.csv", "w", encoding="utf-8", newline=end) as file:
+        csv.writer(file, lineterminator="\n").writerows([table, *zip(*table.values(), strict=True)])
+    assert read(path) == table
+    assert read(path, columns=["late"]) == {"late": table["late"]}
+    content = path.read_bytes()
+    for row, message in [(b"1,2", "found 2"), (b'1,2,3,"a,True', "a quote"), (b"x,1,1,a,True", "column 'n'")]:
+        path.write_bytes(content + row)
+        with pytest.raises(jf.FormatError, match=f"line {len(content.splitlines()) + 1}: {message}"):
+            jf.io.read_csv(path, columns=["n"], dtypes=int)
+
+
+def test_a_row_with_gaps_in_all_chosen_columns_is_kept(file_of):
+    np.testing.assert_equal(read(file_of("a,b\n1,\n,\n,2\n"), columns=["a"]), {"a": [1, np.nan]})
+
+
+def test_partitioned_parquet_is_read_as_by_pyarrow(tmp_path):
+    pq = pytest.importorskip("pyarrow.parquet")
+    table = pa.table({"x": [1.5, 2.5, 3.5, 4.5], "label": [10, 2, 10, 2], "town": ["a b", "a/c", "a", "a"]})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["label", "town"], basename_template="part{i}")
+    pq.write_to_dataset(table, tmp_path / "_temporary")
+    expected = pq.read_table(tmp_path).to_pydict()
+    assert len(expected["x"]) == 4
+    assert columns(jf.io.read_parquet(tmp_path)) == expected
+    assert columns(jf.io.read_parquet(tmp_path, columns=["label"])) == {"label": expected["label"]}

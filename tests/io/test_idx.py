@@ -105,3 +105,10 @@ def test_fuzzed_files_raise_only_jaxflow_errors(tmp_path, mutations):
             assert jf.io.read_idx(tmp_path / "file").nbytes < 200
         except jf.FormatError as error:
             assert "file" in str(error)
+
+
+@pytest.mark.parametrize(("side", "message"), [(2**31, "at most 64 GiB"), (2**10, "but the file has")])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_absurd_size_is_refused_from_the_header(file_of, side, message, pack):
+    with pytest.raises(jf.FormatError, match=message):
+        jf.io.read_idx(file_of(pack(b"\0\0\x08\x03" + side.to_bytes(4) * 3 + bytes(1000))))

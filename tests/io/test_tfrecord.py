@@ -228,3 +228,10 @@ def test_against_tensorflow(tmp_path, compression):
             message.features.feature["bytes"].bytes_list.value.extend(record["bytes"])
             writer.write(message.SerializeToString())
     assert rows(tmp_path / "data") == records
+
+
+@pytest.mark.parametrize("window_bits", range(9, 16))
+@pytest.mark.parametrize("level", [0, 9])
+def test_zlib_of_any_window(file_of, window_bits, level):
+    path = file_of(zlib.compress(framed(example({"a": [1]}), example({"a": [2]})), level, window_bits))
+    assert rows(path) == [{"a": 1}, {"a": 2}]
