@@ -10,6 +10,7 @@ from jaxflow.core.files import file_errors
 from jaxflow.io.idx import find_idx_files
 from jaxflow.io.images import IMAGE_SUFFIXES
 from jaxflow.io.opening import as_path, open_bytes
+from jaxflow.io.parquet import parquet_files
 
 _BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
@@ -39,7 +40,7 @@ def kind_of(path: Path) -> str:
                 return "image-folder"
         if any(path.glob("[!._]*/**/*.txt")):
             return "text-folder"
-        if any(path.glob("*.parquet")):
+        if parquet_files(path):
             return "parquet"
         raise FormatError(
             f"{path} holds neither IDX files named like train-images-idx3-ubyte, nor a subfolder of images "

@@ -42,9 +42,7 @@ def load_training(args: argparse.Namespace) -> tuple[Recipe, Dataset, Dataset | 
         train, test = datasets.digits() if path is None else (_idx_part(path, "train"), None)
         if path is not None and any(part == "test" for part, _ in find_idx_files(path)):
             test = _idx_part(path, "test")
-        top = max(
-            int(np.max(part.map(_label).to_arrays(), initial=0)) for part in (train, test) if part is not None
-        )
+        top = max(int(np.max(labels_of(part), initial=0)) for part in (train, test) if part is not None)
         if top >= 100_000:
             raise DataError(f"{path} has the label {top}, which is too large to be a class.")
         recipe["classes"] = [str(number) for number in range(top + 1)]
@@ -76,6 +74,10 @@ def load_examples(path: Any, recipe: Recipe | None = None) -> Dataset:
 def load_inputs(path: Any, recipe: Recipe | None = None) -> Dataset:
     """The `x` at a path, which needs no labels."""
     return _load(path, recipe, labelled=False)
+
+
+def labels_of(examples: Dataset) -> np.ndarray:
+    return np.asarray(examples.map(_label).to_arrays())
 
 
 def _load(data: Any, recipe: Recipe | None, labelled: bool) -> Dataset:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxflow.io.table import find_column
 
 Recipe = dict[str, Any]
 _MAX_CATEGORIES, _MAX_VALUES = 100, 1 << 29
+_ID_NAME = r"(?i:(^|[\W_])(id|idx|index)$|^id[\W_]|^unnamed: 0$)|[a-z](Id|ID)$"
 
 
 def read_table(path: Path, columns: list[str] | None, options: dict[str, Any]) -> dict[str, Column]:
@@ -133,12 +135,32 @@ def table_recipe(path: Path, args: argparse.Namespace) -> tuple[Recipe, dict[str
     recipe |= describe_labels(table_labels(columns, label, path), args.task, f"{path}: column {label!r}")
     if unused:
         warn(f"{path}: the columns {unused} are not used: they are empty, or hold ids, free text or lists.")
+    if ids := [name for name in inputs if _looks_like_id(name, columns[name])]:
+        warn(
+            f"{path}: the columns {ids} look like ids or row numbers, and are used as inputs. If the rows are "
+            "sorted, they give the label away, and the test score is too high. Choose inputs with --columns."
+        )
     if not inputs:
         raise DataError(f"{path} has no column of numbers or categories beside the label {label!r}.")
     # Another file must be read alike, even if its few codes look like numbers. Its lines differ.
     texts = [name for name in (*inputs, label) if columns[name].spec.dtype.kind == "U"]
     options.pop("skip_lines", None)
     return recipe | {"texts": texts}, columns
+
+
+def _looks_like_id(name: str, column: Column) -> bool:
+    """Whether it is named like an id, or its numbers or times only rise or only fall, or count the rows."""
+    if not isinstance(column, ArrayColumn) or column.array.ndim != 1 or column.array.dtype.kind not in "iufM":
+        return False
+    values = column.array[~is_gap(column.array)]
+    distinct = np.unique(values)
+    if re.search(_ID_NAME, name) and len(distinct) > len(values) / 10:
+        return True
+    is_whole = values.dtype.kind != "f" or (distinct == np.round(distinct)).all()
+    if len(values) < 10 or len(distinct) < len(values) or not is_whole:
+        return False
+    is_count = values.dtype.kind != "M" and distinct[-1].item() - distinct[0].item() < 1.1 * len(values)
+    return bool(is_count or (values == distinct).all() or (values == distinct[::-1]).all())
 
 
 def table_labels(columns: dict[str, Column], label: str, path: Path) -> np.ndarray:

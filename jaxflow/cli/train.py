@@ -12,11 +12,12 @@ import optax
 
 from jaxflow import models
 from jaxflow.cli.kinds import add_reader_flags, positive
-from jaxflow.cli.sources import load_training
+from jaxflow.cli.sources import labels_of, load_training
 from jaxflow.cli.tabular import Recipe
 from jaxflow.core.errors import ArgumentError, DataError, FileError
 from jaxflow.core.spec import spec_bytes
 from jaxflow.data.dataset import Dataset
+from jaxflow.graph.feeds import listing
 from jaxflow.train import metrics
 from jaxflow.train.checkpoint import Checkpoint
 from jaxflow.train.model import Model
@@ -87,6 +88,8 @@ def run(args: argparse.Namespace) -> None:
         source = f" from {label[0] if isinstance(label, list) else label!r}" if label else ""
         print(f"{args.data or 'digits'}: {len(train):,} examples for training and {len(test):,} for testing")
         print(f"{name}: inputs of shape {tuple(recipe['shape'])} to {target}{source}", flush=True)
+        if names := [name for name, *_ in recipe.get("inputs", ())]:
+            print(f"{'streams' if recipe['kind'] == 'ctf' else 'columns'} used: {listing(names)}", flush=True)
     model = trainer.fit(
         model,
         train,
@@ -105,8 +108,21 @@ def run(args: argparse.Namespace) -> None:
         example = np.zeros((2, *recipe["shape"]), train.element_spec[0].dtype)
         save(model, args.out, example, class_names=recipe["classes"], metadata={"recipe": recipe})
         print(f"saved {args.out}")
+    if not args.quiet:
+        print(_baseline(recipe, train, test))
     for metric in ("loss", "accuracy") if recipe["classes"] else ("r2", "rmse"):
         print(f"test {metric}: {scores[metric]:.4f}")
+
+
+def _baseline(recipe: Recipe, train: Dataset, test: Dataset) -> str:
+    """The test score of a model that ignores its inputs."""
+    seen, actual = labels_of(train), labels_of(test)
+    if not recipe["classes"]:
+        return (
+            f"baseline rmse (always the mean): {np.sqrt(np.mean((actual - seen.mean(dtype=float)) ** 2)):.4f}"
+        )
+    commonest = np.bincount(seen).argmax()
+    return f"majority baseline (always {recipe['classes'][commonest]!r}): {np.mean(actual == commonest):.4f}"
 
 
 def _check(args: argparse.Namespace) -> None:

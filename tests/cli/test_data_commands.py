@@ -155,3 +155,15 @@ def test_the_first_command():
 @pytest.mark.slow
 def test_fashion_mnist(run, fashion_mnist):
     assert score(run("train", "--data", fashion_mnist)) > 0.87
+
+
+@pytest.mark.parametrize("name", ["id", "row"])
+def test_train_names_its_columns_an_id_and_the_baseline(capsys, tmp_path, name):
+    noise = np.random.default_rng(0).normal(size=40)
+    rows = "".join(f"{n},{value:.3f},{'ab'[n >= 30]}\n" for n, value in enumerate(noise))
+    (path := tmp_path / "sorted.csv").write_text(f"{name},noise,label\n{rows}")
+    assert main(["train", "--data", str(path), "--test", str(path), "--epochs", "1", "--hidden"]) == 0
+    out, err = capsys.readouterr()
+    assert f"columns used: '{name}', 'noise'" in out
+    assert "majority baseline (always 'a'): 0.7500" in out
+    assert f"['{name}'] look like ids" in err
