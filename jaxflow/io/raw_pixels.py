@@ -9,7 +9,8 @@ _GREY_STEPS = {"L;2": 85, "L;4": 17}
 
 def stored_values(pil: Any, image: Any) -> Any:
     """An image that is not yet loaded, as one whose pixels are its file's own values."""
-    codec, _, _, arguments = image.tile[0] if image.tile else ("", (), 0, "")
+    tile: Any = image.tile[0] if image.tile else [None] * 4
+    codec, _, _, arguments = tile
     layout = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
     if image.mode in ("RGB", "RGBA") and ";16" in str(layout) and image.format != "BMP":
         raise ValueError("it has several channels of 16 bits, of which Pillow keeps only 8")
