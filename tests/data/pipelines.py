@@ -12,6 +12,7 @@ from jaxflow import Dataset
 X = np.arange(30, dtype=np.float32).reshape(10, 3)
 Y = np.arange(10) % 3
 TEN = list(range(10))
+NOISE = 10_000
 
 
 class Row(NamedTuple):
@@ -21,6 +22,7 @@ class Row(NamedTuple):
     expected: list
     cardinality: int | None = None  # None means len(expected).
     ordered: bool = True  # If not, `expected` holds the right elements in some order.
+    keyed: bool = False  # If so, `expected` leaves out what `noise` adds.
 
 
 def plain(tree):
@@ -53,7 +55,17 @@ def stream(dataset):
 
 
 def noise(key, x):
-    return x + jax.random.randint(key, (), 0, 1)
+    """`x`, with digits of the key above its own, so that a reader that has a wrong key gives other elements."""
+    high, low = jax.random.key_data(key)
+    return x + NOISE * ((high ^ low) % 997).astype(jnp.int32)
+
+
+def without_noise(elements):
+    return jax.tree.map(lambda x: x % NOISE, elements)
+
+
+def on_host(size):
+    return Dataset.from_source(np.arange(size, dtype=np.int32))
 
 
 def keras_batches(s):
@@ -77,7 +89,7 @@ TABLE = {
     "tensors": Row(lambda s: Dataset.from_tensors((X[0], 4)), [([0, 1, 2], 4)]),
     "empty": Row(lambda s: s(0).map(lambda x: x + 1).shuffle().batch(2).repeat(), []),
     "map": Row(lambda s: s(10).map(lambda x: (x, [x, 1]), num_parallel_calls=-1), [(x, [x, 1]) for x in TEN]),
-    "random_map": Row(lambda s: s(10).random_map(noise), TEN),
+    "random_map": Row(lambda s: s(10).random_map(noise), TEN, keyed=True),
     "filter": Row(lambda s: s(10).filter(lambda x: x % 2 == 1), ODD),
     "filter none": Row(lambda s: s(10).filter(lambda x: x < 0), []),
     "filter shuffled": Row(lambda s: s(10).shuffle().filter(lambda x: x % 2 == 1), ODD, ordered=False),
@@ -86,6 +98,7 @@ TABLE = {
         lambda s: s(10).random_map(noise).filter(lambda x: x % 2 == 1).batch(2, True),
         batches(ODD, 2, True),
         U,
+        keyed=True,
     ),
     "filter endless": Row(
         lambda s: s(10).repeat().filter(lambda x: x % 2 == 1).batch(3).take(4), batches(ODD * 3, 3)[:4], U
@@ -175,4 +188,66 @@ TABLE = {
     ),
     "window stream": Row(lambda s: stream(s(10)).window(2, 4), windows(TEN, 2, 4, 1), U),
     "cache": Row(lambda s: stream(s(10)).batch(4).cache().apply(lambda d: d[::-1]), batches(TEN, 4)[::-1]),
+}
+
+
+def counted(size):
+    return Dataset.from_generator(lambda: range(size))
+
+
+def sequences(size, longest=7):
+    return Dataset.from_tensor_slices(jf.Ragged.from_list([[n] * (n % longest) for n in range(size)]))
+
+
+def unless_sevenfold(x):
+    if x % 7 == 3:
+        raise ValueError("a bad record")
+    return x
+
+
+def words(n):
+    return Dataset.from_tensor_slices(["é" * int(n), "x"])
+
+
+def minibatches(size, **arguments):
+    data = sequences(size).shuffle().map(lambda x: {"x": x})
+    return jf.MinibatchSource(data, max_sweeps=2).as_dataset(40, **arguments)
+
+
+def ends(batch):
+    """A short stand-in for a padded batch."""
+    return np.int64([batch.data.sum(), batch.data.shape[1], batch.length.sum()])
+
+
+# Pipelines whose stages keep host elements or read ahead. The long ones run past the blocks that they read.
+HOST_STREAMS = {
+    "generator": lambda: counted(9).random_map(noise).batch(2),
+    "generator shuffled": lambda: counted(12).shuffle(4).repeat(2).window(3, 2),
+    "generator mixed": lambda: Dataset.sample_from_datasets(
+        [counted(5).repeat(), counted(3).map(lambda x: -x).repeat()], seed=2
+    ).take(12),
+    "host_map": lambda: stream(on_host(9)).host_map(lambda rng, x: x + 10 * rng.integers(99), random=True),
+    "ignore_errors": lambda: on_host(20).shuffle().host_map(unless_sevenfold).ignore_errors(),
+    "ignore_errors shuffled": lambda: counted(20).host_map(unless_sevenfold).ignore_errors().shuffle(3),
+    "host flat_map": lambda: on_host(4).shuffle().flat_map(words).shuffle(3),
+    "host flat_map random": lambda: counted(4).flat_map(lambda n: on_host(int(n) + 1).shuffle()),
+    "host flat_map nested": lambda: counted(3).flat_map(
+        lambda n: counted(int(n) + 3).shuffle(2).flat_map(lambda m: counted(int(m)))
+    ),
+    "host flat_map skipping": lambda: (
+        on_host(6).flat_map(lambda n: counted(int(unless_sevenfold(n))).host_map(unless_sevenfold))
+    ).ignore_errors(),
+    "host flat_map packed": lambda: counted(2).flat_map(lambda n: sequences(int(n) + 9).pack(8)),
+    "masked shuffled": lambda: stream(on_host(9).batch(2, pad_remainder=True)).shuffle(2),
+    "padded_batch": lambda: stream(sequences(9)).padded_batch(2),
+    "pack": lambda: sequences(12).shuffle().pack(5),
+    "pack long": lambda: sequences(9000).shuffle().pack(3000).map(lambda row: row["tokens"].sum()),
+    "pack stream": lambda: stream(sequences(200)).shuffle(5).pack(64).map(lambda row: row["tokens"].sum()),
+    "pack shuffled": lambda: sequences(12).repeat(2).pack(6).shuffle(3).batch(2),
+    "buckets": lambda: sequences(14).shuffle().bucket_by_sequence_length(None, [2, 5], 2).shuffle(2),
+    "buckets long": lambda: (
+        sequences(600).bucket_by_sequence_length(None, [2, 5], [50, 60, 70]).host_map(ends)
+    ),
+    "minibatches": lambda: minibatches(20, pad_rows=True).shuffle(2),
+    "minibatches long": lambda: minibatches(300).host_map(lambda batch: ends(batch["x"]))[::5],
 }

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import jaxflow as jf
 from jaxflow import Dataset
-from tests.data.pipelines import batches, listed, noise, plain, stream, windows
-from tests.data.test_contract import checksum, eagerly, expected_checksum, on_host
+from tests.data.pipelines import NOISE, batches, listed, noise, on_host, plain, stream, windows, without_noise
+from tests.data.test_contract import checksum, eagerly, expected_checksum
 
 
 def weigh(rows):
@@ -25,7 +25,7 @@ def weighed(groups):
 # Each step takes a dataset or list of integers, and two small numbers, to another of integers.
 STEPS = {
     "map": (lambda d, a, b: d.map(lambda x: (x * a + b) % 97), lambda v, a, b: [(x * a + b) % 97 for x in v]),
-    "random_map": (lambda d, a, b: d.random_map(noise, seed=a), lambda v, a, b: v),
+    "random_map": (lambda d, a, b: d.random_map(noise, seed=a).map(lambda x: x % NOISE), lambda v, a, b: v),
     "filter": (
         lambda d, a, b: d.filter(lambda x: x % (a + 1) != b - 1),
         lambda v, a, b: [x for x in v if x % (a + 1) != b - 1],
@@ -78,7 +78,7 @@ def build(source, size, chain):
     dataset, values = source(size), list(range(size))
     for name, a, b in chain:
         dataset, values = STEPS[name][0](dataset, a, b), STEPS[name][1](values, a, b)
-    return dataset, values
+    return dataset.random_map(noise), values
 
 
 def check(size, chain, chunk_bytes, shuffle):
@@ -93,11 +93,12 @@ def check(size, chain, chunk_bytes, shuffle):
         head = [plain(next(iterator)) for _ in range(len(values) // 2)]
         resumed.set_state(json.loads(json.dumps(iterator.get_state())))
         results.append(head + [plain(element) for element in resumed])
-        assert (sorted(results[-1]) == sorted(values)) if shuffle else results[-1] == values
+        found = without_noise(results[-1])
+        assert (sorted(found) == sorted(values)) if shuffle else found == values
     assert results[0] == results[1] == results[2]
     dataset = build(Dataset.range, size, chain)[0]
     if not (dataset._stage.forms.open or dataset._stage.host_reason):
-        assert listed(dataset) == values
+        assert without_noise(listed(dataset)) == values
         assert jax.jit(lambda d: d.reduce(0, checksum, seed=0))(dataset) == expected_checksum(dataset)
 
 

@@ -10,14 +10,10 @@ import pytest
 import jaxflow as jf
 from jaxflow import Dataset
 from jaxflow.data.feed import Feed
-from tests.data.pipelines import TABLE, listed, plain
+from tests.data.pipelines import HOST_STREAMS, TABLE, listed, on_host, plain, without_noise
 
 rows = pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
 RUN = {"seed": 3, "epoch": 2}
-
-
-def on_host(size):
-    return Dataset.from_source(np.arange(size, dtype=np.int32))
 
 
 def eagerly(size):
@@ -27,9 +23,9 @@ def eagerly(size):
 def checked(row, source):
     dataset = row.build(source)
     elements = listed(dataset, **RUN)
-    assert (elements if row.ordered else sorted(elements)) == (
-        row.expected if row.ordered else sorted(row.expected)
-    )
+    values = without_noise(elements) if row.keyed else elements
+    assert values == row.expected if row.ordered else sorted(values) == sorted(row.expected)
+    assert (values != elements) == row.keyed
     assert dataset.cardinality() == (len(elements) if row.cardinality is None else row.cardinality)
     return dataset, elements
 
@@ -82,10 +78,18 @@ def test_python_readers_agree_with_the_list(row):
 @pytest.mark.parametrize("source", [on_host, eagerly])
 def test_host_and_eager_pipelines_give_the_same(row, source):
     dataset, elements = checked(row, source)
-    if not row.ordered:
+    if row.keyed or not row.ordered:
         assert elements == listed(row.build(Dataset.range), **RUN)
     if source is on_host:
         check_resume(dataset, elements)
+
+
+@pytest.mark.parametrize("name", HOST_STREAMS)
+def test_host_streams_resume_anywhere_and_at_any_chunk_size(name):
+    dataset = HOST_STREAMS[name]()
+    elements = listed(dataset, **RUN)
+    check_resume(dataset, elements)
+    assert listed(dataset.with_options(jf.Options(chunk_bytes=1)), **RUN) == elements != []
 
 
 @rows
