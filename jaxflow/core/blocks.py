@@ -10,6 +10,9 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
 from jaxflow.core.spec import is_numeric
 
+# A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
+_TOO_LARGE_TO_COPY = 2**24
+
 
 def is_itemised(column: Any) -> bool:
     """Whether a column holds one Python object for each row."""
@@ -38,7 +41,7 @@ def dense(column: Any, place: str) -> np.ndarray:
     if len(shapes) > 1:
         raise DataError(
             f"{place} has shapes {shapes[0]} and {shapes[1]}, which cannot be stacked. "
-            "Use padded_batch(), or resize the elements first."
+            "Use padded_batch(), or give the elements one shape first, with host_map() or from_source(transform=)."
         )
     return np.array([np.asarray(item) for item in column], dtype=column[0].dtype)
 
@@ -104,8 +107,25 @@ def to_numpy(leaf: Any) -> Any:
         return leaf.item() if isinstance(leaf, np.generic) else leaf
     array = np.asarray(leaf)
     if array.dtype.kind in "UST":
-        array = array.astype(object)
+        # From the original, since NumPy's own strings lose trailing zeros and make text of numbers.
+        array = np.array(leaf, dtype=object)
+        kind = bytes if array.size and isinstance(array.flat[0], bytes) else str
+        if not all(isinstance(item, kind) for item in array.flat):
+            raise ValueError("it mixes text with other values")
     return array if array.ndim else array[()]
+
+
+def own_leaf(leaf: Any) -> Any:
+    """A leaf that plain Python may change, without changing its source or another element."""
+    if not isinstance(leaf, np.ndarray) or (leaf.nbytes > _TOO_LARGE_TO_COPY and not leaf.flags.writeable):
+        return leaf
+    return np.array(leaf)
+
+
+def own_copy(element: Any) -> Any:
+    if isinstance(element, str | bytes | np.generic | np.ndarray):
+        return own_leaf(element)
+    return jax.tree.map(own_leaf, element)
 
 
 def is_device_ready(leaf: Any) -> bool:

@@ -62,8 +62,12 @@ class Captured:
         return min((name for name in self._own if isinstance(self._values.get(name), _Draws)), default=None)
 
 
-def changed_error(label: str, name: str) -> TraceError:
-    return TraceError(
+class ChangedError(TraceError):
+    """A function can be traced, but no longer to the same effect."""
+
+
+def changed_error(label: str, name: str) -> ChangedError:
+    return ChangedError(
         f"{label} reads `{name.strip()}`, which has changed since the function was first traced. Its compiled "
         "program holds the old value, and one for a new shape would hold the new.\n"
         "    bind the value, as in  lambda x, k=k: x * k,  or build it anew after the change"
@@ -92,7 +96,7 @@ class _DeviceArray:
         with jax.core.eval_context():
             is_key = [jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key) for each in pair]
             old, new = (jax.random.key_data(a) if key else a for a, key in zip(pair, is_key, strict=True))
-        return _summary(jax.device_get(old)) == _summary(jax.device_get(new))
+        return summary(jax.device_get(old)) == summary(jax.device_get(new))
 
 
 def _differing(before: dict[str, object], after: dict[str, object]) -> list[str]:
@@ -105,13 +109,13 @@ def _values_read_by(function: Callable[..., Any]) -> dict[str, object]:
     _Look(words).at("", function)
     look = _Look(words)
     look.at("", function)
-    found = look.found | {"random": _summary(random), "np.random": _summary(np.random)}
+    found = look.found | {"random": summary(random), "np.random": summary(np.random)}
     if "torch" in sys.modules and hasattr(sys.modules["torch"], "get_rng_state"):
         found["torch"] = _Draws(sys.modules["torch"].get_rng_state().numpy().tobytes())
     return found
 
 
-def _summary(value: Any) -> object:
+def summary(value: Any) -> object:
     """Something equal for equal values, or None for a value that is judged by its parts."""
     if isinstance(value, _PLAIN):
         return type(value), value if isinstance(value, str | bytes | int) else repr(value)
@@ -124,9 +128,9 @@ def _summary(value: Any) -> object:
     if value is random or type(value) is random.Random:
         return _Draws(value.getstate())
     if isinstance(value, np.random.Generator):
-        return _Draws(jax.tree.map(_summary, value.bit_generator.state))
+        return _Draws(jax.tree.map(summary, value.bit_generator.state))
     if value is np.random or isinstance(value, np.random.RandomState):
-        return _Draws(jax.tree.map(_summary, value.get_state(legacy=False)))
+        return _Draws(jax.tree.map(summary, value.get_state(legacy=False)))
     return None
 
 
@@ -163,8 +167,8 @@ class _Look:
             return
         while name in self.found:
             name += " "  # Two functions may each have a variable of this name.
-        if (summary := _summary(value)) is not None:
-            self.found[name] = summary
+        if (whole := summary(value)) is not None:
+            self.found[name] = whole
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
             if isinstance(value, types.FunctionType | types.BuiltinFunctionType):

@@ -78,6 +78,9 @@ class HostEngine(Engine):
         """`work` on each of `items`, in order. An engine that has threads uses `workers` of them."""
         return [work(item) for item in items]
 
+    def note_wait(self, seconds: float) -> None:
+        """Called with the time that a generator took to give its records."""
+
     def note_skipped(self, error: Exception) -> None:
         """Called for each record that `ignore_errors` leaves out."""
 

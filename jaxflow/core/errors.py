@@ -21,6 +21,10 @@ class RecordError(DataError):
     """One record of a host pipeline could not be read or processed."""
 
 
+class FatalRecordError(RecordError):
+    """A record failed, and those after it cannot be reached, so it may not be skipped."""
+
+
 class OutOfRangeError(Error, IndexError):
     """An index lies outside a dataset."""
 

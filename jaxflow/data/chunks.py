@@ -3,9 +3,9 @@
 import collections
 import functools
 import itertools
+import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,17 @@ from jaxflow.data.options import AUTOTUNE, Settings
 from jaxflow.data.stages.cursor import faults_in, raise_fault
 from jaxflow.data.stages.elements import read_first
 from jaxflow.data.stages.forms import slice_runs
+from jaxflow.data.stages.function import weakly
 from jaxflow.data.stages.stage import INFINITE, Stage, discard
 from jaxflow.data.state import Position, like
 from jaxflow.data.threads import ThreadedEngine
 
 # Reading that keeps this pace, give or take the slack, gains less from a thread than handing over the GIL costs.
 _QUICK_ELEMENT_SECONDS, _QUICK_BYTE_SECONDS, _SLACK_SECONDS = 2e-5, 2e-9, 1e-2
+_QUICK_CHUNK_SECONDS = 5e-4
+# A chunk holds its first element back until its last has come. So chunks of a generator, which may wait for
+# its records, are only this share of what it has given since it last took this long.
+_HELD_BACK_SHARE, _LONG_WAIT_SECONDS = 16, 0.05
 
 
 @dataclass
@@ -74,7 +79,7 @@ class DeviceChunks:
     ) -> None:
         self.stage, self.size, self._deliver = stage, size, deliver
         self._engine = Engine(settings.max_rejections)
-        self.leaves, self.structure = jax.tree.flatten(stage)
+        self.leaves, self.structure = jax.tree.flatten(weakly(stage))
         self._ahead = 0 if settings.prefetch == 0 else 1
         self._queue: collections.deque[Any] = collections.deque()
         self.skipped: list[str] = []
@@ -155,8 +160,9 @@ class HostChunks:
             self._ahead = min(max(settings.memory_budget // max(size * stage.footprint, 1) - 1, 1), 3)
         else:
             self._ahead = -(-settings.prefetch // size)
-        self._queue: collections.deque[Future[Chunk | None]] = collections.deque()
-        self._thread: ThreadPoolExecutor | None = None
+        if settings.prefetch == 0 and stage.waits:
+            self.size = self._first = 1
+        self._ready: _ReadAhead | None = None
         self._engine = ThreadedEngine(settings.max_rejections)
 
     @property
@@ -182,26 +188,49 @@ class HostChunks:
         if not self._ahead:
             chunk = self._producer()
         elif self._threaded:
-            self._thread = self._thread or ThreadPoolExecutor(1, "jaxflow-prefetch")
-            while len(self._queue) <= self._ahead:
-                self._queue.append(self._thread.submit(self._producer))
-            chunk = self._queue[0].result()
-            self._queue.popleft()
+            self._ready = self._ready or _ReadAhead(self._producer, self._ahead)
+            chunk = self._ready.next()
         else:
             pace = _QUICK_ELEMENT_SECONDS + _QUICK_BYTE_SECONDS * self.stage.footprint
-            due = time.perf_counter() + pace * self._producer.size
+            due = time.perf_counter() + pace * self._producer.size + _QUICK_CHUNK_SECONDS
             chunk = self._producer()
             self._slack = min(self._slack + due - time.perf_counter(), _SLACK_SECONDS)
             self._threaded = self._settings.prefetch != AUTOTUNE or self._slack < 0
-        assert chunk is not None
         return chunk
 
     def close(self) -> None:
         self._engine.close()
-        self._queue.clear()
-        if self._thread:
-            self._thread.shutdown(wait=False, cancel_futures=True)
-            self._thread = None
+        self._ready = None
+
+
+class _ReadAhead:
+    """Runs a producer on one of its engine's threads, up to `depth` chunks past the one in use."""
+
+    def __init__(self, producer: "_Producer", depth: int) -> None:
+        self._chunks: queue.SimpleQueue[Chunk | BaseException] = queue.SimpleQueue()
+        self._room: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        for _ in range(depth):
+            self._room.put(True)
+        producer.engine.workers.submit(functools.partial(self._run, producer))
+        producer.engine.workers.on_close(self.close)
+
+    def _run(self, producer: "_Producer") -> None:
+        try:
+            while not producer.ended and self._room.get() and not producer.engine.workers.closed:
+                self._chunks.put(producer())
+        except BaseException as error:  # such as a generator's sys.exit()
+            self._chunks.put(error)
+
+    def next(self) -> Chunk:
+        self._room.put(True)
+        if isinstance(chunk := self._chunks.get(), BaseException):
+            self._chunks.put(chunk)
+            raise chunk
+        return chunk
+
+    def close(self) -> None:
+        self._room.put(False)
+        self._chunks.put(InterruptedError("The reader was closed."))
 
 
 @dataclass
@@ -215,10 +244,12 @@ class _Producer:
     most: int
     deliver: Callable[[Any], Any]
     ended: bool = False
+    prompt: int = 0  # elements given without a long wait
 
-    def __call__(self) -> Chunk | None:
-        if self.ended:
-            return None
+    def __post_init__(self) -> None:
+        self.paced = self.stage.waits and self.size < self.most
+
+    def __call__(self) -> Chunk:
         start, size = self.at, self.size
         chunk = Chunk(start, start, 0, None, True)
         try:
@@ -233,6 +264,9 @@ class _Producer:
             chunk.error = chunk.error or (_fault(cursor, self.engine) if count < size else None)
             chunk.last = count < size or chunk.error is not None
         self.at, self.size, self.ended = chunk.end, min(size * 4, self.most), chunk.last
+        if self.paced:
+            self.prompt = self.prompt // 4 if self.engine.waited > _LONG_WAIT_SECONDS else self.prompt + size
+            self.size, self.engine.waited = min(max(self.prompt // _HELD_BACK_SHARE, 1), self.most), 0.0
         return chunk
 
     def _read(self, addresses: Any, count: int) -> tuple[Any, int, Exception | None]:

@@ -19,6 +19,7 @@ from jaxflow.data.chunks import chunk_size
 from jaxflow.data.options import Settings
 from jaxflow.data.stages.cursor import Fault, faults_in, raise_fault
 from jaxflow.data.stages.elements import renumber, zeros
+from jaxflow.data.stages.function import weakly
 from jaxflow.data.stages.stage import Stage, form_at
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -52,26 +53,32 @@ def fetch_for_step(stage: Stage, address: Any, form: int) -> Any:
     return stage.fetch(address, form)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+def _program(function: Callable[..., Any], static: int | None = None) -> Any:
+    """`function` jitted, with its first argument, a stage, held weakly."""
+    jitted = jax.jit(function, static_argnums=static)
+    return lambda stage, *arguments: jitted(weakly(stage), *arguments)
+
+
+@functools.partial(_program, static=3)
 def elements_at(stage: Stage, key: Key, indices: Any, form: int) -> Any:
     addresses = stage.locate(Engine(), key, indices.reshape(-1))
     elements = jax.vmap(lambda address: stage.fetch(address, form))(addresses)
     return jax.tree.map(lambda leaf: leaf.reshape(indices.shape + leaf.shape[1:]), elements)
 
 
-@jax.jit
+@_program
 def forms_at(stage: Stage, key: Key, indices: Any) -> Any:
     return jax.vmap(stage.form_of)(stage.locate(Engine(), key, indices.reshape(-1)))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(_program, static=1)
 def first_state(stage: Stage, engine: Engine, key: Key) -> Any:
     return key, stage.start(engine, key)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(_program, static=1)
 def next_element(stage: Stage, engine: Engine, state: Any) -> tuple[Any, Any, Any]:
-    fresh = first_state.eval_shape(stage, engine, (np.uint32(0), np.uint32(0)))
+    fresh = jax.eval_shape(lambda key: (key, stage.start(engine, key)), (np.uint32(0), np.uint32(0)))
     if jax.tree.structure(state) != jax.tree.structure(fresh):
         raise UsageError("next() needs a state of this dataset.\n    first call:  state = dataset.init()")
     key, cursor = state
@@ -114,7 +121,7 @@ def fold(stage: Stage, settings: Settings, key: Key, step: Step, initial: Any) -
             (cursor, carry), stacked = state, jax.tree.map(lambda *each: jnp.concatenate(each), *pieces)
         return carry, stacked, list(map(Fault, faults_in(cursor)))
 
-    carry, stacked, faults = jax.jit(run)(stage, key, initial)
+    carry, stacked, faults = _program(run)(stage, key, initial)
     check_faults(faults, settings)
     return carry, stacked
 

@@ -125,17 +125,29 @@ class Dataset(Readable):
 
     @staticmethod
     def from_source(
-        source: Any, element_spec: Any = None, *, num_parallel_calls: int | None = None
+        source: Any,
+        element_spec: Any = None,
+        *,
+        num_parallel_calls: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
     ) -> "Dataset":
         """The records of anything with `__len__` and `__getitem__`, read on the host as they are needed.
 
         Pass `element_spec` if their shapes vary, and `num_parallel_calls` if reading is slow and thread-safe.
+        `transform` gets each record untouched (a PIL image, a None, nested lists) and returns the element.
         """
+        if transform is not None and not callable(transform):
+            raise UsageError(f"from_source()'s transform must be a function, not {transform!r}.")
+        if transform is None and hasattr(source, "iloc") and source.ndim == 2:
+            raise UsageError(
+                "from_source() was given a table, whose rows would lose their columns' names and dtypes.\n"
+                "    write:  from_tensor_slices(dict(frame))"
+            )
         if (
             isinstance(source, np.ndarray | jax.Array)
             and source.dtype != object
             and source.ndim
-            and not element_spec
+            and not (element_spec or transform)
         ):
             array = np.asarray(source)
             source = (
@@ -144,7 +156,7 @@ class Dataset(Readable):
                 else ArrayColumn(array)
             )
             return _dataset(slices_of(source))
-        if isinstance(source, Column) and element_spec is None:
+        if isinstance(source, Column) and element_spec is None and transform is None:
             return _dataset(slices_of(source))
         if isinstance(source, dict | str | bytes) or not all(
             hasattr(source, x) for x in ("__len__", "__getitem__")
@@ -153,7 +165,7 @@ class Dataset(Readable):
                 f"from_source() needs records that can be read by number, not a {type(source).__name__}. "
                 "Use from_tensor_slices() for columns, or from_generator() for an iterator."
             )
-        return _dataset(Records.of(source, element_spec, composing.workers(num_parallel_calls)))
+        return _dataset(Records.of(source, element_spec, composing.workers(num_parallel_calls), transform))
 
     @staticmethod
     def from_generator(make_iterator: Callable[[], Iterable[Any]], element_spec: Any = None) -> "Dataset":

@@ -15,7 +15,7 @@ from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.keys import jax_key
 from jaxflow.core.spec import is_numeric
-from jaxflow.data.stages.function import UserFunction
+from jaxflow.data.stages.function import UserFunction, weakly
 from jaxflow.data.stages.map import Map
 from jaxflow.data.stages.repeat import Repeat
 from jaxflow.data.stages.shuffle import Shuffle
@@ -43,7 +43,7 @@ def deferred(stage: Stage, own_rows: OwnRows) -> tuple[Stage, tuple[_Pending, ..
     pending: list[_Pending] = []
     for each in reversed(path[:-1]):
         if isinstance(each, Map):
-            pending.append(_Pending(each.function, False))
+            pending.append(_Pending(weakly(each.function), False))
         elif isinstance(each, Window):
             pending = [_Pending(one.function, True) for one in pending]
     return _Raw(stage, tuple(path), own_rows), tuple(pending)

@@ -2,15 +2,19 @@
 
 import functools
 import operator
+import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
-from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, to_numpy
+from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, own_leaf, to_numpy
 from jaxflow.core.columns import object_array
+from jaxflow.core.device import inside_jit
 from jaxflow.core.heap import keep_freed_memory
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes
@@ -24,6 +28,8 @@ from jaxflow.data.state import Position
 _MOST_STACKED = 2**16
 # A shorter pass over host data saves less, by moving its elements in groups, than compiling that costs.
 _WORTH_COMPILING = 1024
+# Asking whether JAX is tracing takes longer than handing out a small element, so only the first few ask.
+_WATCHED_CALLS = 256
 
 
 class Reader:
@@ -34,6 +40,7 @@ class Reader:
         self._start: Position | None = Position(key, None)
         self._chunk: Chunk | None = None
         self._closed = False
+        self._lock = threading.RLock()
         weakref.finalize(self, chunks.close)
         keep_freed_memory()
 
@@ -67,13 +74,11 @@ class Reader:
 
     def get_state(self) -> dict[str, Any]:
         """The position after the last element handed out, as JSON-serialisable data."""
-        self._seek()
-        at = (
-            self._chunks.at
-            if self._chunk is None
-            else self._chunk.position(min(self._used(), self._chunk.count))
-        )
-        return states.to_json(self._stage, at)
+        with self._lock:
+            self._seek()
+            chunk = self._chunk
+            at = self._chunks.at if chunk is None else chunk.position(min(self._used(), chunk.count))
+            return states.to_json(self._stage, at)
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Carry on from a state of a pipeline built alike, with the seed and epoch that it had."""
@@ -111,13 +116,37 @@ class DatasetIterator(Reader):
         self._ready: Iterator[Any] = iter(())
         self.after_first: Callable[[], None] | None = None
         self._held_back: list[Any] = []
+        self._trace: object = get_opaque_trace_state()
+        self._watched = _WATCHED_CALLS
 
     def __iter__(self) -> "DatasetIterator":
         return self
 
     def __next__(self) -> Any:
+        if self._watched > 0:
+            self._watched -= 1
+            self._warn_if_traced()
+        # Taking from a list's iterator is atomic, so threads need the lock only to refill it.
         for element in self._ready:
             return element
+        self._warn_if_traced()
+        with self._lock, jax.core.eval_context():
+            for element in self._ready:
+                return element
+            return self._refill()
+
+    def _warn_if_traced(self) -> None:
+        if self._trace is not None and get_opaque_trace_state() != self._trace and inside_jit():
+            self._trace = None
+            warnings.warn(
+                "next() was called on an iterator while JAX was tracing, as inside jit or lax.scan. It runs "
+                "once, so the compiled code will see this one element at every step.\n"
+                "    write:  ds.scan(step, initial),  or pass the element in as an argument",
+                stacklevel=3,
+            )
+
+    def _refill(self) -> Any:
+        """The first of the next elements. The others are left ready."""
         if self._held_back:
             elements, self._held_back = self._held_back, []
         elif (chunk := self._next_chunk()) is None:
@@ -126,13 +155,15 @@ class DatasetIterator(Reader):
             elements = self._elements(chunk)
             if self.after_first and chunk.start.before == 0:
                 elements, self._held_back = elements[:1], elements[1:]
-                self._ready = iter(elements)
-                return next(self._ready)
-        self._ready = iter(elements)
+                return elements[0]
         if self.after_first:
             notify, self.after_first = self.after_first, None
+            self._held_back = elements  # in case the warning is an error
             notify()
-        return next(self._ready)
+            self._held_back = []
+        ready = iter(elements)
+        first, self._ready = next(ready), ready
+        return first
 
     def _elements(self, chunk: Chunk) -> list[Any]:
         if isinstance(self._chunks, HostChunks):
@@ -157,8 +188,9 @@ class DatasetIterator(Reader):
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Carry on from a state of a pipeline built alike, with the seed and epoch that it had."""
-        super().set_state(state)
-        self._ready, self._held_back, self.after_first = iter(()), [], None
+        with self._lock:
+            super().set_state(state)
+            self._ready, self._held_back, self.after_first = iter(()), [], None
 
 
 def blocks(stage: Stage, settings: Settings, key: Key) -> Iterator[Any]:
@@ -218,6 +250,6 @@ def _mover(stage: Stage) -> Callable[[Any], list[Any]]:
 
 def _host_elements(block: Any) -> list[Any]:
     def real(column: np.ndarray) -> np.ndarray:
-        return object_array(map(to_numpy, column)) if is_itemised(column) else column
+        return object_array(own_leaf(to_numpy(row)) for row in column) if is_itemised(column) else column
 
     return elements_of(jax.tree.map(real, block))

@@ -271,5 +271,5 @@ def _count_bare_read(tokens: list[Any]) -> None:
         warnings.warn(
             "A bare `for` loop always reads epoch 0, so this one repeats the order and draws of an earlier loop. "
             "For a fresh epoch write:  for batch in dataset.iterate(epoch=epoch)",
-            stacklevel=3,
+            stacklevel=4,
         )

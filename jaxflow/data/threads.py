@@ -5,12 +5,12 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
 from jaxflow.core.engine import HostEngine
+from jaxflow.core.workers import Workers, users_code
 from jaxflow.data.options import AUTOTUNE
 
 _log = logging.getLogger("jaxflow")
@@ -24,8 +24,9 @@ class ThreadedEngine(HostEngine):
     def __init__(self, max_rejections: int) -> None:
         super().__init__(max_rejections)
         self.skipped: list[str] = []
-        self._pools: dict[Any, tuple[int, ThreadPoolExecutor]] = {}
-        self._closed = False
+        self.workers = Workers()
+        self.waited = 0.0
+        self._counts: dict[Any, int] = {}
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
@@ -47,27 +48,29 @@ class ThreadedEngine(HostEngine):
                     results[at] = work(item)
                 except Exception as error:
                     failures[at] = error
-                if failures or self._closed:
+                if failures or self.workers.closed:
                     return
 
         def help_out() -> None:
-            with self.as_caller():
+            with self.as_caller(), users_code():
                 drain()
 
-        if owner not in self._pools and len(items) > 1:
-            if workers == AUTOTUNE:
-                results[0], workers = _measured(work, next(jobs)[1])
-            self._pools[owner] = workers, ThreadPoolExecutor(workers, "jaxflow-worker")
-        workers, pool = self._pools.get(owner, (1, None))
-        helpers = [pool.submit(help_out) for _ in range(min(workers, len(items)) - 1)] if pool else []
-        drain()
-        for helper in helpers:
-            helper.result()
-        if self._closed:
+        with users_code():
+            if workers == AUTOTUNE and owner not in self._counts and len(items) > 1:
+                results[0], self._counts[owner] = _measured(work, next(jobs)[1])
+            count = min(self._counts.get(owner, workers), len(items))
+            helpers = [self.workers.submit(help_out) for _ in range(count - 1)]
+            drain()
+            for helper in helpers:
+                helper.result()
+        if self.workers.closed:
             raise InterruptedError("The reader was closed.")
         if failures:
             raise failures[min(failures)]
         return results
+
+    def note_wait(self, seconds: float) -> None:
+        self.waited += seconds
 
     def note_skipped(self, error: Exception) -> None:
         if not self.skipped:
@@ -75,11 +78,9 @@ class ThreadedEngine(HostEngine):
         self.skipped.append(type(error).__name__)
 
     def close(self) -> None:
-        if len(self.skipped) > 1 and not self._closed:
+        if len(self.skipped) > 1 and not self.workers.closed:
             _log.warning("ignore_errors() skipped %d records.", len(self.skipped))
-        self._closed = True
-        for _, pool in list(self._pools.values()):
-            pool.shutdown(wait=False)
+        self.workers.close()
 
 
 def _measured(work: Callable[[Any], Any], item: Any) -> tuple[Any, int]:

@@ -153,8 +153,20 @@ def test_a_failing_record_is_named_after_those_before_it_are_delivered(dataset):
         next(iterator)
     assert isinstance(caught.value.__cause__, OSError)
     assert iterator.get_state()["position"] == 7
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Dataset.from_source(Records(10, [7])),
+        Dataset.from_source(Records(10)).host_map(failing_map),
+        Dataset.from_generator(lambda: map(failing_map, ({"id": row} for row in range(10)))),
+    ],
+    ids=["source", "host_map", "iterator"],
+)
+def test_ignore_errors_skips_just_the_failing_record(dataset):
     skipping = dataset.filter(lambda record: record["id"] != 2).ignore_errors().as_numpy_iterator()
-    assert [record["id"] for record in skipping] in ([0, 1, 3, 4, 5, 6], [0, 1, 3, 4, 5, 6, 8, 9])
+    assert [record["id"] for record in skipping] == [0, 1, 3, 4, 5, 6, 8, 9]
     assert skipping.skipped == 1
 
 
@@ -215,7 +227,7 @@ def test_slow_reading_moves_to_a_background_thread():
             time.sleep(0.005)
             yield threading.current_thread().name
 
-    assert listed(Dataset.from_generator(readers, jf.Spec((), str)))[-1].startswith("jaxflow-prefetch")
+    assert listed(Dataset.from_generator(readers, jf.Spec((), str)))[-1].startswith("jaxflow-worker")
 
 
 def test_leaving_a_loop_early_stops_the_threads():

@@ -1,6 +1,8 @@
 """Checking what plain Python code yields against an element spec."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +16,10 @@ from jaxflow.core.spec import Spec, field_name, is_numeric, spec_bytes, spec_of
 RECORD_BYTES = 2**14
 # The spec is guessed from the first of this many records that can be read.
 SPEC_TRIES = 100
+# A field that is None in this many records is taken to be None in all.
+_NONE_TRIES = 8
+# An endless dataset in which this many records in a row fail is taken to have no good ones.
+MAX_FAILURES = 10_000
 
 
 class Conformer:
@@ -22,26 +28,64 @@ class Conformer:
     Dtypes and ranks are enforced either way, sizes only where they were declared.
     """
 
-    def __init__(self, label: str, declared: Any, samples: Callable[[], Iterator[Any]]) -> None:
+    def __init__(
+        self, label: str, declared: Any, samples: Callable[[], Iterator[Any]], mend: str = "in your function"
+    ) -> None:
         if declared is not None and not all(isinstance(leaf, Spec) for leaf in jax.tree.leaves(declared)):
             raise UsageError(
                 f"{label}: element_spec must be a jf.Spec, or a tuple or dict of them, not {declared!r}."
             )
         self.label, self.guessed = label, declared is None
         self._spec, self._samples = declared, samples
+        self._mend = mend
         self._flat: Any = None
 
     def spec_or_none(self) -> Any:
         if self._spec is None:
-            failures = []
-            for sample in self._samples():
-                if not isinstance(sample, Exception):
-                    self._spec = jax.tree.map(lambda leaf: spec_of(to_numpy(leaf)), sample, is_leaf=_is_array)
-                    break
-                failures.append(sample)
-            if self._spec is None and failures:
-                raise failures[0]
+            self._spec = self._guess()
         return self._spec
+
+    def _guess(self) -> Any:
+        """The spec of the first record. For a None or an empty list, which tell no dtype, later ones are asked."""
+        spec, failures = None, []
+        for number, sample in enumerate(self._samples()):
+            try:
+                if isinstance(sample, Exception):
+                    raise sample
+                found = self._spec_of(sample, number)
+            except RecordError as error:
+                failures.append(error)
+                continue
+            with contextlib.suppress(ValueError):  # Reading names a record of another structure.
+                spec = found if spec is None else jax.tree.map(_settled, spec, found, is_leaf=_is_none)
+            leaves = jax.tree.leaves(spec, is_leaf=_is_none)
+            if not any(
+                isinstance(leaf, _Untyped) or (leaf is None and number < _NONE_TRIES) for leaf in leaves
+            ):
+                break
+        if spec is None and failures:
+            raise failures[0]
+        return spec
+
+    def _spec_of(self, record: Any, number: int) -> Any:
+        def leaf_spec(path: Any, value: Any) -> Spec:
+            found = spec_of(_array(value, path))
+            return (
+                _Untyped(found.shape, found.dtype) if isinstance(value, list) and 0 in found.shape else found
+            )
+
+        try:
+            spec = jax.tree.map_with_path(
+                leaf_spec, _plain(record), is_leaf=lambda node: isinstance(node, list)
+            )
+            if not jax.tree.leaves(spec):
+                raise ValueError(f"it is {record!r}, which holds no array")
+        except (ValueError, TypeError) as error:
+            raise RecordError(
+                f"{self.label}: record {number} cannot be an element: {error}\n"
+                f"    mend it {self._mend}, or skip it with ignore_errors()"
+            ) from error
+        return spec
 
     @property
     def spec(self) -> Any:
@@ -61,7 +105,7 @@ class Conformer:
             self._flat = jax.tree.flatten_with_path(self.spec)
         specs, structure = self._flat
         try:
-            values = structure.flatten_up_to(record)
+            values = structure.flatten_up_to(_plain(record))
             return tuple(
                 [self._leaf(value, path, spec) for value, (path, spec) in zip(values, specs, strict=True)]
             )
@@ -69,7 +113,7 @@ class Conformer:
             origin = "the spec of the first element" if self.guessed else "element_spec"
             raise RecordError(
                 f"{self.label}: {describe()} does not fit {origin}, {self.spec}: {error}\n"
-                "    repair the record, pass an element_spec= that fits all, or skip it with ignore_errors()"
+                f"    mend it {self._mend}, pass an element_spec= that fits all, or skip it with ignore_errors()"
             ) from error
 
     def block(self, rows: list[tuple[Any, ...]]) -> Any:
@@ -84,10 +128,14 @@ class Conformer:
             and value.shape == spec.shape
         ):
             return np.array(value) if value.ndim else np.asarray(value)[()]
-        leaf = to_numpy(value)
-        if not isinstance(leaf, np.ndarray | np.generic | str | bytes):
-            raise ValueError(f"{field_name(path)} is {value!r}, not an array, a number or text")
+        leaf = _array(value, path)
+        if isinstance(value, list) and not value and spec.shape and (self.guessed or not spec.shape[0]):
+            return np.zeros([0, *(size or 0 for size in spec.shape[1:])], _host_dtype(spec))
         found = spec_of(leaf)
+        if isinstance(spec, _Untyped) and 0 not in found.shape and found.dtype.kind != "f":
+            raise ValueError(
+                f"{field_name(path)} is {found}, but was empty in the first {SPEC_TRIES} records"
+            )
         fits = len(found.shape) == len(spec.shape) and (
             self.guessed
             or all(size in (None, actual) for size, actual in zip(spec.shape, found.shape, strict=True))
@@ -105,15 +153,51 @@ class Conformer:
         ):
             with np.errstate(invalid="ignore"):
                 cast = leaf.astype(spec.dtype) if found.dtype.kind != "c" or spec.dtype.kind == "c" else None
-            if cast is not None and (
-                spec.dtype.kind not in "iub" or found.dtype == spec.dtype or (cast == leaf).all()
-            ):
-                return cast
+                # A guessed dtype may not round an integer either, as float32 does an id.
+                exact = spec.dtype.kind in "iub" or (self.guessed and found.dtype.kind in "iu")
+                if cast is not None and (not exact or found.dtype == spec.dtype or (cast == leaf).all()):
+                    return cast
         raise ValueError(f"{field_name(path)} is {found}" + (f" ({value!r})" if not found.shape else ""))
 
 
-def _is_array(node: Any) -> bool:
-    return node is None or isinstance(node, list)
+class _Untyped(Spec):
+    """The spec of a field that has only been seen as an empty list."""
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _settled(first: Any, later: Any) -> Any:
+    if first is None:
+        return later
+    if isinstance(first, _Untyped) and type(later) is Spec and later.shape:
+        return Spec((None, *later.shape[1:]), later.dtype)
+    return first
+
+
+def _plain(record: Any) -> Any:
+    """A mapping that JAX does not know, such as a tokeniser's result, would be read as the list of its keys."""
+    is_unknown = (
+        isinstance(record, Mapping) and not isinstance(record, dict) and jax.tree_util.all_leaves([record])
+    )
+    return dict(record) if is_unknown else record
+
+
+def _array(value: Any, path: Any) -> Any:
+    try:
+        leaf = None if isinstance(value, Mapping) else to_numpy(value)
+    except ValueError as error:
+        raise ValueError(f"{field_name(path)} is not one array ({error})") from error
+    if not isinstance(leaf, np.ndarray | np.generic | str | bytes) or (
+        isinstance(value, list) and spec_of(leaf).dtype == object and leaf.size
+    ):
+        raise ValueError(f"{field_name(path)} is {reprlib.repr(value)}, not an array, a number or text")
+    return leaf
+
+
+def _host_dtype(spec: Spec) -> Any:
+    return object if spec.dtype.kind in "US" else spec.dtype
 
 
 def record_error(label: str, record: str, error: Exception) -> RecordError:

@@ -14,10 +14,11 @@ from jaxflow.core.device import to_device
 from jaxflow.core.engine import Engine
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import Key
-from jaxflow.core.spec import spec_bytes
+from jaxflow.core.spec import spec_bytes, spec_of
 from jaxflow.data.stages.cursor import REJECTED, Fault, Held, Scratch, has_fault
 from jaxflow.data.stages.elements import branches, hold, renumber, zeros
 from jaxflow.data.stages.forms import MAX_RUNS, Forms
+from jaxflow.data.stages.function import weakly
 from jaxflow.data.stages.host_flat_map import HostFlatMap
 from jaxflow.data.stages.map import EAGER
 from jaxflow.data.stages.numbering import Numbering
@@ -56,7 +57,9 @@ class FlatMap(HostFlatMap):
         assert self.function is not None
         if self.function.eager:
             return super().inner_on_host(element)
-        return _expand(self.function, to_device(element, self.label))
+        element = to_device(element, self.label)
+        template = self.function.program(jax.tree.map(spec_of, element))[0].output
+        return jax.tree.structure(template).unflatten(_inner_arrays(weakly(self.function), element))
 
     @cached_property
     def outer_forms(self) -> tuple[int, ...]:
@@ -304,8 +307,8 @@ class FlatMap(HostFlatMap):
 
 
 @jax.jit
-def _expand(function: Any, element: Any) -> Stage:
-    return function(element)
+def _inner_arrays(function: Any, element: Any) -> list[Any]:
+    return jax.tree.leaves(function(element))
 
 
 def walk_to(inner: Stage, key: Key, index: Any) -> tuple[Any, Any]:

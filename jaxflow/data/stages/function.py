@@ -5,15 +5,18 @@ import dataclasses
 import functools
 import inspect
 import threading
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.captured import Captured, ChangedError, changed_error, summary
 from jaxflow.core.device import is_traced, narrow, to_device
-from jaxflow.core.errors import TraceError
+from jaxflow.core.errors import Error, TraceError
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.padding import Masked
 from jaxflow.core.spec import RaggedSpec, Spec, device_dtype, field_name, merge_specs, spec_of
@@ -26,6 +29,10 @@ Finish = Callable[[Any, Any, str], Any]
 
 # Sizes at which a function is tried, to learn which output sizes follow an input size that varies.
 _TRIAL_SIZES = (240, 480, 8, 16, 32, 64)
+# A size may seem fixed, as that of `v[:4]` does, until the input is very short or very long.
+_SHORT_SIZES, _LONG_SIZE = (1, 2, 3, 5), 3840
+
+_Tree = TypeVar("_Tree")
 
 
 def label_of(stage_name: str, function: Any) -> str:
@@ -88,6 +95,13 @@ class Traces:
         self.closed_over: list[Any] = []
         self._results: dict[Any, tuple[Program, list[Any]] | TraceError] = {}
         self._lock = threading.RLock()
+        self._captured: Captured | None = None
+        self._first: tuple[Any, Program, list[Any]] | None = None
+        self.weak = _WeakTraces(self)
+
+    @property
+    def untraced(self) -> bool:
+        return self._first is None
 
     def apply(self, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
         """The function's raw result on `(element, *keys)`, and the element."""
@@ -104,10 +118,9 @@ class Traces:
         signature = structure, tuple(leaves)
         with self._lock:
             if signature not in self._results:
+                self._refuse_changes()
                 try:
-                    program, constants = trace_program(
-                        lambda arguments: self.finish(*self.apply(arguments), self.label), layout, self.label
-                    )
+                    program, constants = self._trace(layout)
                     self._results[signature] = program, [self._slot(each, collect) for each in constants]
                 except TraceError as error:
                     self._results[signature] = error
@@ -115,6 +128,37 @@ class Traces:
         if isinstance(result, TraceError):
             raise result
         return result
+
+    def _trace(self, layout: tuple[Any, ...]) -> tuple[Program, list[Any]]:
+        self._captured = self._captured or Captured(self.function)
+        with self._captured.running():
+            program, constants = trace_program(
+                lambda arguments: self.finish(*self.apply(arguments), self.label), layout, self.label
+            )
+        if self._first is None:
+            self._first = layout, program, [summary(constant) for constant in constants]
+            if generator := self._captured.drawn_from():
+                warnings.warn(
+                    f"{self.label} draws from `{generator}`, but it runs only once, to be traced, so every "
+                    "element gets the same draw.\n    write:  random_map(lambda key, x: ...) with jax.random, "
+                    "or host_map(..., random=True)",
+                    stacklevel=7,
+                )
+        return program, constants
+
+    def _refuse_changes(self) -> None:
+        """Before a trace for another shape: raise if the function no longer computes what it first did."""
+        if self._captured is None or self._first is None or (name := self._captured.changed()) is None:
+            return
+        # The value may only be printed or counted, which tracing the first shape again tells.
+        layout, program, constants = self._first
+        try:
+            again, others = self._trace(layout)
+        except TraceError as error:
+            raise changed_error(self.label, name) from error
+        if _text(again) != _text(program) or list(map(summary, others)) != constants:
+            raise changed_error(self.label, name)
+        self._captured = Captured(self.function)
 
     def _slot(self, constant: Any, collect: bool) -> Any:
         for slot, earlier in enumerate(self.closed_over):
@@ -124,6 +168,40 @@ class Traces:
             return constant
         self.closed_over.append(constant)
         return len(self.closed_over) - 1
+
+
+class _WeakTraces:
+    """Stands for a `Traces` without keeping it alive."""
+
+    def __init__(self, traces: Traces) -> None:
+        self._traces = weakref.ref(traces)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._traces(), name)
+
+
+def weakly(tree: _Tree) -> _Tree:
+    """`tree` as an argument for a program of jaxflow's own. The caller must keep `tree` itself meanwhile.
+
+    JAX's caches keep an argument's structure, and so would keep the user's functions and all they close over.
+    """
+
+    def is_function(node: Any) -> bool:
+        return isinstance(node, UserFunction)
+
+    def loosen(node: Any) -> Any:
+        return dataclasses.replace(node, traces=node.traces.weak) if is_function(node) else node
+
+    if "_weakly" not in vars(tree):
+        vars(tree)["_weakly"] = jax.tree.map(loosen, tree, is_leaf=is_function)
+    return vars(tree)["_weakly"]  # type: ignore[no-any-return]
+
+
+def _text(program: Program) -> str:
+    inner = program.output.walk() if isinstance(program.output, Stage) else ()
+    return repr([str(program.jaxpr), program.sources, [stage.describe() for stage in inner]])
 
 
 def _same_numpy_array(a: Any, b: Any) -> bool:
@@ -187,7 +265,12 @@ class UserFunction:
             each if isinstance(each, jax.Array) else to_device(each, traces.label)
             for each in traces.closed_over
         )
-        return dataclasses.replace(added, constants=constants)
+        added = dataclasses.replace(added, constants=constants)
+        for form in forms.known:
+            with contextlib.suppress(TraceError):  # Reading reports it, for the sizes that really occur.
+                if traces.untraced:
+                    added.output(parent.layout(form))
+        return added
 
     @property
     def label(self) -> str:
@@ -205,8 +288,8 @@ class UserFunction:
         """Whether one program serves this layout. If not, the function needs the sizes that vary."""
         try:
             self.traces.program(self.arguments(layout), collect)
-        except TraceError:
-            if not any(map(is_flexible, jax.tree.leaves(layout))):
+        except TraceError as error:
+            if isinstance(error, ChangedError) or not any(map(is_flexible, jax.tree.leaves(layout))):
                 raise
             return False
         return True
@@ -218,14 +301,27 @@ class UserFunction:
         outputs, failures = [], []
         for size in _TRIAL_SIZES:
             try:
-                outputs.append(self._exact_output(jax.tree.map(functools.partial(_sized, size=size), layout)))
+                outputs.append(self._output_at(layout, size))
             except TraceError as error:
                 failures.append(error)
             if len(outputs) == 2:
                 break
         if not outputs:
             raise failures[0]
-        return merge_specs(outputs, self.label)
+        spec = merge_specs(outputs, self.label)
+        # With several axes that vary, a long trial could make the function build a huge constant.
+        one_axis = all(leaf.shape.count(None) <= 1 for leaf in jax.tree.leaves(layout))
+        for sizes in (_SHORT_SIZES, [_LONG_SIZE] * one_axis):
+            for size in (
+                sizes if any(any(n is not None for n in s.shape) for s in jax.tree.leaves(spec)) else ()
+            ):
+                with contextlib.suppress(Error):
+                    spec = merge_specs([spec, self._output_at(layout, size)], self.label)
+                    break
+        return spec
+
+    def _output_at(self, layout: Any, size: int) -> Any:
+        return self._exact_output(jax.tree.map(functools.partial(_sized, size=size), layout))
 
     def _exact_output(self, layout: Any) -> Any:
         """What is only passed on keeps its spec, and so its 64 bits on the host."""

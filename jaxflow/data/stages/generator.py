@@ -1,7 +1,12 @@
 """Elements from a Python iterator."""
 
 import functools
+import inspect
+import itertools
 import threading
+import time
+import traceback
+import types
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -10,9 +15,10 @@ import jax
 import numpy as np
 
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import RecordError, StateError
+from jaxflow.core.errors import FatalRecordError, RecordError, StateError
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.conform import Conformer, record_error
+from jaxflow.core.workers import users_code
+from jaxflow.data.stages.conform import MAX_FAILURES, SPEC_TRIES, Conformer, record_error
 from jaxflow.data.stages.cursor import Held, Scratch
 from jaxflow.data.stages.elements import PeekingEngine, blank_held, release
 from jaxflow.data.stages.stage import UNKNOWN, Pulled, Stage, pytree, static
@@ -31,13 +37,27 @@ class _Pass:
 
     @staticmethod
     def _run(make_iterator: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        count = 0
+        count = failures = 0
         try:
-            for record in make_iterator():
-                yield record
-                count += 1
+            iterator = iter(make_iterator())
         except Exception as error:
-            yield record_error(_LABEL, f"record {count}", error)
+            yield _fatal(0, error, "")
+            return
+        while True:
+            try:
+                record, failures = next(iterator), 0
+            except StopIteration:
+                return
+            except Exception as error:
+                failures += 1
+                if failures >= MAX_FAILURES or not _survives(iterator, error):
+                    yield _fatal(
+                        count, error, f" as did the {failures - 1} before it" * (failures >= MAX_FAILURES)
+                    )
+                    return
+                record = record_error(_LABEL, f"record {count}", error)
+            yield record
+            count += 1
 
     def peek(self, position: int) -> Any:
         while len(self.peeked) <= position:
@@ -50,6 +70,28 @@ class _Pass:
         record = self.peeked.pop(0) if self.peeked else next(self._records, _END)
         self.position += record is not _END
         return record
+
+
+def _survives(iterator: Iterator[Any], error: Exception) -> bool:
+    """Whether an iterator goes on with the next record after raising, as `map` does."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    # An error that passes through a generator ends it, also behind map() or a class's __next__.
+    behind = itertools.dropwhile(lambda frame: frame.f_code.co_name == "__next__", frames)
+    if (first := next(behind, None)) and first.f_code.co_flags & inspect.CO_GENERATOR:
+        return False
+    # A text file loses a whole buffer to a byte that it cannot decode.
+    loses_buffer = first is not None and first.f_globals.get("__name__") == "codecs"
+    return not (loses_buffer or isinstance(iterator, itertools.islice | types.GeneratorType))
+
+
+def _fatal(number: int, error: Exception, also: str) -> FatalRecordError:
+    failure = FatalRecordError(
+        f"{_LABEL} failed on record {number}{also}: {type(error).__name__}: {error}\n"
+        "    Its iterator cannot go on after that, so ignore_errors() would lose every later record. Catch the "
+        "error inside the generator, or yield raw records and parse them in host_map()."
+    )
+    failure.__cause__ = error
+    return failure
 
 
 class Passes:
@@ -79,13 +121,16 @@ class Generator(Stage):
     host_reason = _LABEL
     length = UNKNOWN
     reach = 0
+    waits = True
 
     @classmethod
     def of(cls, make_iterator: Callable[[], Iterable[Any]], element_spec: Any) -> "Generator":
         passes = Passes(make_iterator)
-        return cls(
-            passes, Conformer(_LABEL, element_spec, lambda: (r for r in [passes.peek(0)] if r is not _END))
-        )
+
+        def samples() -> Iterator[Any]:
+            return itertools.takewhile(lambda record: record is not _END, map(passes.peek, range(SPEC_TRIES)))
+
+        return cls(passes, Conformer(_LABEL, element_spec, samples))
 
     @cached_property
     def guessed(self) -> bool:
@@ -101,7 +146,14 @@ class Generator(Stage):
     def open(self, engine: Engine, key: Key) -> Any:
         return engine.integer(0), Scratch(None)
 
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
+    def advance(self, engine: Any, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
+        began = time.perf_counter()
+        with users_code():
+            pulled = self._advance(engine, cursor, want, capacity)
+        engine.note_wait(time.perf_counter() - began)
+        return pulled
+
+    def _advance(self, engine: Engine, cursor: Any, want: Any, capacity: int) -> Pulled:
         position, run = int(cursor[0]), cursor[1].value
         held, count = self.blank(engine, capacity), 0
         structure = jax.tree.structure(self.conformer.spec_or_none())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxflow.core.blocks import (
     elements_of,
     interleave,
     is_itemised,
+    own_copy,
     rows_by_shape,
     take_rows,
     to_numpy,
@@ -100,7 +102,9 @@ def _call_compiled(function: UserFunction, layout: Any, columns: list[Any], keys
         rows = slice(start, start + tile) if whole else np.minimum(np.arange(start, start + tile), size - 1)
         some = [each[0] if one else take_rows(each, rows) for each, one in zip(inputs, shared, strict=True)]
         tiles.append(
-            _run_tile(program, shared, tile, *jax.device_put((constants, some, take_rows(keys, rows))))
+            _run_tile(
+                weakref.ref(program), shared, tile, *jax.device_put((constants, some, take_rows(keys, rows)))
+            )
         )
     pieces = zip(*jax.device_get(tiles), strict=True)
     return program.assemble(
@@ -109,9 +113,9 @@ def _call_compiled(function: UserFunction, layout: Any, columns: list[Any], keys
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_tile(
-    program: Program, shared: tuple[bool, ...], tile: int, constants: Any, inputs: Any, keys: Any
-) -> Any:
+def _run_tile(weak: Any, shared: tuple[bool, ...], tile: int, constants: Any, inputs: Any, keys: Any) -> Any:
+    program: Program = weak()  # so that JAX's cache does not keep it
+
     def one(inputs: list[Any], key: Key | None) -> list[Any]:
         return program.compute(constants, inputs if key is None else [*inputs, jax_key(key)])
 
@@ -144,9 +148,10 @@ def call_eagerly(
         except DataError:
             return leaf  # It cannot go to the device, but it may only be passed on.
 
-    given = list(map(present, leaves, specs))
+    copies = own_copy(leaves)
+    given = list(map(present, copies, specs))
     result, presented = function.traces.apply((structure.unflatten(given), *key))
-    return result, presented, dict(zip(map(id, given), leaves, strict=True))
+    return result, presented, dict(zip(map(id, given), copies, strict=True))
 
 
 def _eager_element(function: UserFunction, parent: Stage, element: Any, key: tuple[Any, ...]) -> Any:

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from jaxflow.core import counter
-from jaxflow.core.blocks import elements_of, interleave, take_rows
+from jaxflow.core.blocks import elements_of, interleave, own_copy, take_rows
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import DataError, UsageError
+from jaxflow.core.errors import DataError, FatalRecordError, UsageError
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import merge_specs
-from jaxflow.data.stages.conform import RECORD_BYTES, record_error
+from jaxflow.data.stages.conform import MAX_FAILURES, RECORD_BYTES, record_error
 from jaxflow.data.stages.cursor import REJECTED, Fault, Held, Scratch, has_fault
 from jaxflow.data.stages.elements import blank_held, first_block, hold, read_first, release
 from jaxflow.data.stages.forms import Forms
 from jaxflow.data.stages.function import UserFunction
 from jaxflow.data.stages.host_call import call_eagerly
-from jaxflow.data.stages.ignore_errors import MAX_FAILURES, SKIPPABLE, IgnoreErrors
+from jaxflow.data.stages.ignore_errors import SKIPPABLE, IgnoreErrors
 from jaxflow.data.stages.randomness import at_position, beneath, branch
 from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree, static
 
@@ -58,7 +58,7 @@ class HostFlatMap(Unary):
         if self.function.eager:
             return traces.finish(call_eagerly(self.function, self.parent, element)[0], None, self.label)
         try:
-            result = traces.apply((element,))[0]
+            result = traces.apply((own_copy(element),))[0]
         except Exception as error:
             raise record_error(self.label, repr(element)[:300], error) from error
         return traces.finish(result, None, self.label)
@@ -92,6 +92,10 @@ class HostFlatMap(Unary):
     @cached_property
     def stable(self) -> bool:
         return self.parent.stable and all(inner.stable for inner in self.inners)
+
+    @cached_property
+    def waits(self) -> bool:
+        return any(stage.waits for stage in [self.parent, *self.inners])
 
     def draws(self) -> list[tuple[Any, Any]]:
         label = self.name, self.parent.depth, self.salt
@@ -181,7 +185,7 @@ class HostFlatMap(Unary):
         try:
             inner = self.inner_on_host(elements_of(read_first(self.parent, engine, address, 1))[0])
         except SKIPPABLE as error:
-            if not self.skips_errors:
+            if not self.skips_errors or isinstance(error, FatalRecordError):
                 raise
             engine.note_skipped(error)
             return None

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import elements_of
+from jaxflow.core.blocks import elements_of, own_copy
 from jaxflow.core.counter import Counter
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import RecordError
@@ -89,7 +89,7 @@ class HostMap(Drawing, Numbered):
             () if keys is None else (np.random.Generator(np.random.PCG64([int(half[row]) for half in keys])),)
         )
         try:
-            result = call(self.function, unmasked(element), *first)
+            result = call(self.function, own_copy(unmasked(element)), *first)
         except Exception as error:
             raise record_error(self.conformer.label, self._name(element, addresses, row), error) from error
         return dataclasses.replace(element, data=result) if isinstance(element, Masked) else result

@@ -1,6 +1,6 @@
 """Where a pipeline of host data with random access starts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,12 @@ from jaxflow.core.columns import ArrayColumn, Column, mapped_file, object_array
 from jaxflow.core.device import to_device
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError, RecordError
-from jaxflow.core.spec import field_name, is_numeric
+from jaxflow.core.spec import device_dtype, field_name, is_numeric
 from jaxflow.data.stages.conform import SPEC_TRIES, Conformer, record_error
 from jaxflow.data.stages.sources import Constant, Slices, Source
 from jaxflow.data.stages.stage import Stage, check_length, pytree, static
+
+_MEND = "with from_source(..., transform=), which gets each record untouched"
 
 
 @pytree
@@ -44,23 +46,24 @@ class Records(Source):
     size: int = static()
     conformer: Conformer = static()
     workers: int = static()
+    transform: Callable[[Any], Any] | None = static()
 
     name = "from_source"
     host_reason = "from_source()"
     computed = True
 
     @classmethod
-    def of(cls, source: Any, element_spec: Any, workers: int) -> "Records":
+    def of(cls, source: Any, element_spec: Any, workers: int, transform: Any) -> "Records":
         size = check_length(len(source), "from_source()")
 
         def samples() -> Iterator[Any]:
             for row in range(min(size, SPEC_TRIES)):
                 try:
-                    yield _item(source, row)
+                    yield _element(source, row, transform, row)
                 except RecordError as error:
                     yield error
 
-        return cls(source, size, Conformer("from_source()", element_spec, samples), workers)
+        return cls(source, size, Conformer("from_source()", element_spec, samples, _MEND), workers, transform)
 
     @cached_property
     def length(self) -> int:
@@ -83,7 +86,8 @@ class Records(Source):
         self.conformer.spec_or_none()
 
         def load(at: int) -> Any:
-            record = _item(self.source, rows[at]) if together is None else together[at]
+            source, index = (self.source, rows[at]) if together is None else (together, at)
+            record = _element(source, index, self.transform, rows[at])
             return self.conformer.leaves(record, lambda: f"record {rows[at]}")
 
         return self.conformer.block(engine.run_all(self, load, range(len(rows)), self.workers))
@@ -97,17 +101,55 @@ class Records(Source):
         return records if isinstance(records, list) and len(records) == len(rows) else None
 
 
-def _item(source: Any, row: int) -> Any:
+def _element(source: Any, index: int, transform: Callable[[Any], Any] | None, row: int) -> Any:
     try:
-        return source[row]
+        # pandas looks a number up among its labels, not its positions.
+        record = getattr(source, "iloc", source)[index]
+        return record if transform is None else transform(record)
     except Exception as error:
         raise record_error("from_source()", f"record {row}", error) from error
+
+
+def _as_one_array(value: Any) -> np.ndarray:
+    """A list, table or other array-like as one array, unless that would round integers that lie among floats."""
+    array = np.asarray(value)
+    names = getattr(value, "column_names", getattr(value, "columns", None))
+    repair = (
+        "Give each column its own dtype, with dict(frame)" if names is not None else "Make separate arrays"
+    )
+    if (
+        array.dtype == object
+        and names is not None
+        and not all(isinstance(x, str | bytes) for x in array.flat)
+    ):
+        raise DataError(f"is a table whose columns have different types. {repair}.")
+    if array.dtype.kind != "f" or not array.size or not (np.abs(array) > 2**24).any():
+        return array
+    if names is not None:
+        parts = [np.asarray(value[name]) for name in names]
+        integers = [
+            item for part in parts if part.dtype.kind in "iu" for item in part[np.abs(part) > 2**24].tolist()
+        ]
+    else:
+        items = np.array(value, dtype=object)[np.abs(array) > 2**24]
+        integers = [int(item) for item in items if isinstance(item, int | np.integer)]
+    dtype = device_dtype(array.dtype)
+    for integer in integers:
+        if int(dtype.type(integer)) != integer:
+            raise DataError(
+                f"has the integer {integer} among floats, and {dtype.name} would round it. {repair}."
+            )
+    return array
 
 
 def _arrays(tree: Any, place: str) -> tuple[Any, bool]:
     """`tree` with lists as arrays, and whether it has to stay on the host."""
 
     def convert(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray and np.ma.is_masked(leaf):
+            raise DataError(
+                f"{place}: {field_name(path)} has masked values. Replace them with .filled(value)."
+            )
         if isinstance(leaf, Column | jax.Array | np.ndarray):
             return leaf
         items = jax.tree.leaves(leaf) if isinstance(leaf, list) else []
@@ -123,7 +165,9 @@ def _arrays(tree: Any, place: str) -> tuple[Any, bool]:
                 if array.size != len(items):
                     raise ValueError("its rows differ in length")
                 return array
-            return np.array(leaf, dtype=object) if isinstance(leaf, str | bytes) else np.asarray(leaf)
+            return np.array(leaf, dtype=object) if isinstance(leaf, str | bytes) else _as_one_array(leaf)
+        except DataError as error:
+            raise DataError(f"{place}: {field_name(path)} {error}") from None
         except ValueError as error:
             raise DataError(
                 f"{place}: {field_name(path)} is not one array ({error}). A list is an array: use a tuple or "

@@ -6,16 +6,15 @@ from typing import Any
 
 from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import DataError, FileError, FormatError, RecordError
+from jaxflow.core.errors import DataError, FatalRecordError, FileError, FormatError, RecordError
 from jaxflow.core.keys import Key
+from jaxflow.data.stages.conform import MAX_FAILURES
 from jaxflow.data.stages.cursor import Held
 from jaxflow.data.stages.elements import blank_held, hold, release
 from jaxflow.data.stages.forms import Forms
 from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree
 
 SKIPPABLE = (RecordError, FormatError, FileError)
-# An endless dataset in which this many records in a row fail is taken to have no good ones.
-MAX_FAILURES = 10_000
 
 
 @pytree
@@ -53,6 +52,8 @@ class IgnoreErrors(Unary):
                     if size > 1:
                         pending += [slice(row, row + 1) for row in reversed(range(rows.start, rows.stop))]
                         continue
+                    if isinstance(error, FatalRecordError):
+                        raise
                     engine.note_skipped(error)
                     failures += 1
                     if self.parent.may_not_end and failures >= min(MAX_FAILURES, engine.max_rejections):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import column_of, dense, is_itemised
+from jaxflow.core.blocks import column_of, dense, is_itemised, own_copy
 from jaxflow.core.columns import object_array
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError, DataError
@@ -178,7 +178,8 @@ class Bucket(Unary):
                 leaf.shape[0] for leaf, varies in zip(leaves, self.padding.varies, strict=True) if varies
             )
         given = [
-            np.asarray(x).view(Measured) if v else x for x, v in zip(leaves, self.padding.varies, strict=True)
+            np.asarray(x).view(Measured) if v else x
+            for x, v in zip(own_copy(list(leaves)), self.padding.varies, strict=True)
         ]
         return int(call(self.measure, self.padding.structure.unflatten(given)))
 

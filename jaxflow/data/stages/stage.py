@@ -6,6 +6,7 @@ next ones from a cursor. Both are written once, against an `Engine`. Only then d
 or `read` (on the host) turn addresses into elements.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -17,7 +18,7 @@ import numpy as np
 
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, Error
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import merge_specs
 from jaxflow.data.stages.forms import Forms, Runs
@@ -166,7 +167,12 @@ class Stage:
 
     @cached_property
     def spec(self) -> Any:
-        return merge_specs(map(self.layout, self.telling), self.describe())
+        spec = merge_specs(map(self.layout, self.telling), self.describe())
+        if self.forms.open and any(leaf.shape[:1] not in ((), (None,)) for leaf in jax.tree.leaves(spec)):
+            # A size may only seem fixed, as that of `batch[:4]` does, until the batch is very short.
+            with contextlib.suppress(Error):
+                return merge_specs([spec, self.layout(self.forms.count - 1)], self.describe())
+        return spec
 
     @cached_property
     def guessed(self) -> bool:
@@ -193,6 +199,11 @@ class Stage:
     def host_reason(self) -> str | None:
         """Why the pipeline cannot be part of a compiled program, if it cannot."""
         return next((stage.host_reason for stage in self.inputs if stage.host_reason), None)
+
+    @cached_property
+    def waits(self) -> bool:
+        """Whether the next element may not exist yet, as with a generator that reads a queue."""
+        return any(stage.waits for stage in self.inputs)
 
     @property
     def inspects(self) -> bool:
