@@ -7,6 +7,7 @@ while they run the user's own Python.
 
 import atexit
 import contextlib
+import functools
 import queue
 import threading
 import time
@@ -59,12 +60,12 @@ class Workers:
         while (item := self._jobs.get()) is not None:
             future, job = item
             try:
-                outcome, settle = job(), future.set_result
+                settle = functools.partial(future.set_result, job())
             except BaseException as error:
-                outcome, settle = error, future.set_exception
+                settle = functools.partial(future.set_exception, error)
             self._idle.release()
-            settle(outcome)
-            del item, future, job, outcome, settle
+            settle()
+            del item, future, job, settle
         self._jobs.put(None)
 
 

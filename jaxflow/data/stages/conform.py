@@ -190,7 +190,7 @@ def _array(value: Any, path: Any) -> Any:
     except ValueError as error:
         raise ValueError(f"{field_name(path)} is not one array ({error})") from error
     if not isinstance(leaf, np.ndarray | np.generic | str | bytes) or (
-        isinstance(value, list) and spec_of(leaf).dtype == object and leaf.size
+        isinstance(value, list) and spec_of(leaf).dtype == object and np.size(leaf)
     ):
         raise ValueError(f"{field_name(path)} is {reprlib.repr(value)}, not an array, a number or text")
     return leaf
