@@ -380,12 +380,19 @@ class Dataset(Readable):
 
     # Run
 
-    def cache(self, filename: PathLike | None = None, freeze_randomness: bool = False) -> "Dataset":
+    def cache(
+        self,
+        filename: PathLike | None = None,
+        freeze_randomness: bool = False,
+        *,
+        version: str | int | None = None,
+    ) -> "Dataset":
         """Compute every element now and keep them: numbers on the device, or everything in a mapped file.
 
-        The file is reused while the pipeline, its constants and its input files are unchanged.
+        The file is reused while the pipeline, your code that it reaches and its input files are unchanged.
+        A `version` stands in for that code: the file is then reused until you give another.
         """
-        return self._then(caching.cached(self._stage, self._settings, filename, freeze_randomness))
+        return self._then(caching.cached(self._stage, self._settings, filename, freeze_randomness, version))
 
     def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
         """Set how many elements are prepared ahead, rounded up to whole chunks. 0 turns that off."""

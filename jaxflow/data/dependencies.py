@@ -45,7 +45,7 @@ def dependencies(stage: Stage) -> Dependencies:
         case Columns():
             return Dependencies(columns=jax.tree.leaves_with_path(stage.columns))
         case Records():
-            return Dependencies(records=stage.source, declared=_declared(stage))
+            return Dependencies(function=stage.transform, records=stage.source, declared=_declared(stage))
         case Generator():
             return Dependencies("generate", stage.passes.make_iterator, declared=_declared(stage))
         case HostMap():

@@ -17,6 +17,7 @@ from jaxflow.data.chunks import DeviceChunks, HostChunks, chunk_size
 from jaxflow.data.compiled import fetch_for_step
 from jaxflow.data.deferring import deferred, finish
 from jaxflow.data.iterator import Reader
+from jaxflow.data.stages.function import weakly
 from jaxflow.data.stages.stage import Stage, pytree, static
 
 
@@ -76,7 +77,7 @@ class Feed(Reader):
                 reading, settings, size, size, functools.partial(_by_shape, size=size, mesh=mesh)
             )
         else:
-            program = stage
+            program = weakly(stage)
             chunks = DeviceChunks(
                 stage,
                 settings,

@@ -147,6 +147,8 @@ def contents_digest(stage: Stage, cache: Path, version: str | int | None = None)
         parts.append(each.describe())
         if version is not None and (needs.function is not None or is_own_class(type(needs.records))):
             parts.append(version)
+            if needs.records is not None and not is_own_class(type(needs.records)):
+                parts.append(value(needs.records))
         elif traced := needs.trace():
             program, constants = traced
             makes_dataset = isinstance(program.output, Stage)

@@ -67,6 +67,7 @@ USES = {
     "at": lambda f: Dataset.range(5).map(f)[1],
     "reduce": lambda f: Dataset.range(5).map(f).reduce(0.0, jnp.add),
     "next": lambda f: (lambda d: d.next(d.init()))(Dataset.range(5).map(f)),
+    "fit": lambda f: TRAINER.fit(MODEL, Dataset.range(4).map(lambda x: (f(x), f(x))).batch(2), verbose=0),
     "host fit": lambda f: TRAINER.fit(MODEL, on_host(4).map(lambda x: (f(x), f(x))).batch(2), verbose=0),
 }
 

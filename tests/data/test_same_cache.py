@@ -14,7 +14,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data import cache_file, caching
+from jaxflow.data import cache_file
 from tests.data.pipelines import listed
 
 RARE = 77
@@ -128,7 +128,7 @@ def test_a_function_that_is_not_deterministic_keeps_its_cache(tmp_path):
 def test_a_version_stands_in_for_the_functions_and_not_for_the_data(tmp_path):
     def cached(function, version, size=3):
         data = Dataset.range(size).host_map(function)
-        return listed(data._then(caching.cached(data._stage, data._settings, tmp_path / "c", False, version)))
+        return listed(data.cache(tmp_path / "c", version=version))
 
     assert cached(lambda x: x + 1, "a") == cached(lambda x: pytest.fail("run"), "a") == [1, 2, 3]
     assert cached(lambda x: x + 2, "b") == [2, 3, 4]
@@ -162,3 +162,14 @@ def test_each_of_two_writers_of_one_name_gets_its_own_data(tmp_path, monkeypatch
     monkeypatch.setattr(cache_file, "atomic_write", overtaken)
     mine = Dataset.range(3).cache(tmp_path / "cache")
     assert (listed(mine), listed(rivals[0])) == ([0, 1, 2], [10, 11, 12, 13])
+
+
+def test_a_sources_transform_counts_and_its_records_count_under_a_version(tmp_path):
+    def cached(records, rare, **version):
+        source = Dataset.from_source(records, transform=lambda x: -1 if x == rare else x)
+        return listed(source.cache(tmp_path / "c", **version))
+
+    numbers = list(range(500))
+    assert [cached(numbers, rare).index(-1) for rare in (77, 78)] == [77, 78]
+    assert [cached(numbers, rare, version=1).index(-1) for rare in (77, 78)] == [77, 77]
+    assert cached(numbers[::-1], 0, version=1).index(-1) == 499

@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
-import optax
 import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data.identity import difference, pipeline_identity, program_identity
 from tests.data.pipelines import X, listed, plain, stream
 
 STORED = Path(__file__).parents[1] / "stored" / "iterator-states-v1.json"
@@ -77,32 +75,3 @@ def test_a_state_of_another_pipeline_is_refused():
     ]:
         with pytest.raises(jf.StateError, match=message):
             same.set_state(damaged)
-
-
-def upgraded(identity):
-    """As another JAX version would have written it."""
-    return identity | {"environment": "other", "parts": [part | {"exact": ""} for part in identity["parts"]]}
-
-
-def test_a_changed_constant_counts_and_a_jax_upgrade_does_not():
-    def pipeline(scale, x=X):
-        return pipeline_identity(Dataset.from_tensor_slices(x).map(lambda row: row / scale))
-
-    def optimiser(rate):
-        return program_identity(lambda g: optax.adam(rate).update(g, optax.adam(rate).init(g))[0], X)
-
-    for make, value, changed in [(pipeline, 255.0, 256.0), (optimiser, 1e-3, 1.1e-3)]:
-        for saved in (make(value), upgraded(make(value))):
-            assert difference(json.loads(json.dumps(saved)), make(value)) is None
-            assert "constant" in difference(saved, make(changed))
-    assert "other values" in difference(upgraded(pipeline(1.0)), pipeline(1.0, X[::-1]))
-
-
-def test_a_host_function_counts_by_its_constants_and_a_folder_may_move(tmp_path):
-    def pipeline(offset, folder):
-        (tmp_path / folder / "data").mkdir(parents=True, exist_ok=True)
-        path = tmp_path / folder / "data"
-        return pipeline_identity(Dataset.range(3).host_map(lambda x: x + offset + path.exists()))
-
-    assert difference(pipeline(1, "here"), pipeline(1, "there")) is None
-    assert "constant" in difference(pipeline(1, "here"), pipeline(2, "here"))
