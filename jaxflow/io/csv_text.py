@@ -1,6 +1,7 @@
 """A CSV file as pieces of UTF-8 that hold whole rows, so that each can be parsed alone."""
 
 import codecs
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -11,6 +12,7 @@ import numpy as np
 from jaxflow.io.opening import decoding_errors, open_bytes, open_text
 
 PIECE_BYTES = 1 << 21
+_CACHED_BYTES = 1 << 18
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
@@ -79,25 +81,27 @@ def quoted_pieces(pieces: Iterator[bytes], delimiter: bytes) -> Iterator[bytes]:
 
 def _is_strictly_quoted(piece: bytes, delimiter: bytes) -> bool:
     """Whether every quote opens a cell, closes one or is doubled: the usual case, and quick to see."""
-    data = np.frombuffer(piece, np.uint8)
-
-    # One buffer serves each comparison, since fresh memory costs more than comparing.
-    is_match = np.zeros(len(data) // 64 * 64 + 64, bool)
-
-    def bits(byte: int) -> np.ndarray:
-        np.equal(data, byte, out=is_match[: len(data)])
-        return np.packbits(is_match, bitorder="little").view("<u8")
-
+    quotes, *edges = _bits(piece, b'"\n' + delimiter + b"\r" * (b"\r" in piece))
     # With a bit for each byte, the running parity of the quotes marks what they enclose.
-    quotes = bits(ord('"'))
     enclosed = quotes.copy()
     for shift in (1, 2, 4, 8, 16, 32):
         enclosed ^= enclosed << shift
     enclosed[1:] ^= -np.bitwise_xor.accumulate(enclosed[:-1] >> 63)
-    bare = ~(enclosed | quotes | bits(delimiter[0]) | bits(ord("\n")))
-    bare &= ~bits(ord("\r")) if b"\r" in piece else bare
-    bare[-1] &= (1 << len(data) % 64) - 1
+    bare = ~functools.reduce(np.bitwise_or, edges, enclosed | quotes)
+    bare[-1] &= (1 << len(piece) % 64) - 1
     beside = bare << 1 | bare >> 1
     beside[1:] |= bare[:-1] >> 63
     beside[:-1] |= bare[1:] << 63
     return not (enclosed[-1] >> 63 or (quotes & beside).any())
+
+
+def _bits(piece: bytes, wanted: bytes) -> np.ndarray:
+    """For each wanted byte, a row of words whose bits say where the piece has it."""
+    data = np.frombuffer(piece, np.uint8)
+    rows = np.zeros((len(wanted), len(data) // 64 * 8 + 8), np.uint8)
+    # In stretches that stay in the processor's cache.
+    for start in range(0, len(data), _CACHED_BYTES):
+        for row, byte in zip(rows, wanted, strict=True):
+            packed = np.packbits(data[start : start + _CACHED_BYTES] == byte, bitorder="little")
+            row[start // 8 : start // 8 + len(packed)] = packed
+    return rows.view("<u8")

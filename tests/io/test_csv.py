@@ -1,12 +1,13 @@
 import csv
 import datetime
 import gzip
+import re
 
 import numpy as np
 import pytest
 
 import jaxflow as jf
-from jaxflow.io import DataWarning
+from jaxflow.io import DataWarning, csv_text
 
 pa = pytest.importorskip("pyarrow")
 CLEAN = "name,size,count\nAnn,1.5,3\nBo b,2.25,4\nCy,-3,5\n"
@@ -304,3 +305,12 @@ def test_partitioned_parquet_is_read_as_by_pyarrow(tmp_path):
     assert len(expected["x"]) == 4
     assert columns(jf.io.read_parquet(tmp_path)) == expected
     assert columns(jf.io.read_parquet(tmp_path, columns=["label"])) == {"label": expected["label"]}
+
+
+def test_the_quick_look_at_quotes_follows_the_grammar(mutations, monkeypatch):
+    monkeypatch.setattr(csv_text, "_CACHED_BYTES", 64)
+    cell = rb'(?:"(?:[^"]|"")*+"|[^",\r\n]*+)'
+    pieces = list(mutations(b'"a,""b""",cd,"e\nf"\r\n' * 11, 1000, b'",\n x'))
+    expected = [bool(re.fullmatch(rb"%s(?:[,\r\n]%s)*+" % (cell, cell), piece)) for piece in pieces]
+    assert 100 < sum(expected) < 900
+    assert [csv_text._is_strictly_quoted(piece, b",") for piece in pieces] == expected
