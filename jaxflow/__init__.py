@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from jaxflow.train.model import Model
     from jaxflow.train.sweep import sweep
     from jaxflow.train.trainer import Trainer
+    from jaxflow.train.weights import Weighted
 
 __version__ = "0.1.0"
 
@@ -60,6 +61,7 @@ _HOMES = {
     "Options": "data.options",
     "Trainer": "train.trainer",
     "UNKNOWN": "data.stages.stage",
+    "Weighted": "train.weights",
     "load": "graph.saving",
     "load_graphdef": "graph.graphdef",
     "loop": "train.loop",
@@ -95,6 +97,7 @@ __all__ = [
     "TraceError",
     "Trainer",
     "UsageError",
+    "Weighted",
     "callbacks",
     "datasets",
     "image",

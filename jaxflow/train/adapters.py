@@ -6,6 +6,7 @@ value, so two modules built alike share their compiled programs.
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -126,16 +127,52 @@ class _Linen:
 
         names = _parameters(self.module) if self.call is None else {}
         attributes = (item.name for item in dataclasses.fields(self.module) if item.name not in names)
-        outputs, changed = self.module.clone(**_modes(attributes, training)).apply(
-            self.unwrap(params, state),
-            method=run,
-            rngs={"dropout": dropout_key, "params": other_key},
-            mutable=list(state),
-        )
-        return outputs, _updated(state, changed) if training else state
+        module = self.module.clone(**_modes(attributes, training))
+        streams = {"dropout": dropout_key, "params": other_key}
+
+        def apply(rngs: dict[str, jax.Array], mutable: list[str]) -> tuple[Any, Any]:
+            return module.apply(self.unwrap(params, state), method=run, rngs=rngs, mutable=mutable)
+
+        if not training:
+            return _with_the_least(apply, streams, list(state)), state
+        outputs, changed = apply(streams, list(state))
+        return outputs, _updated(state, changed)
 
     def unwrap(self, params: Any, state: Any) -> Any:
         return _copy({"params": params, **state})
+
+
+def _with_the_least(apply: Callable[..., Any], streams: dict[str, jax.Array], collections: list[str]) -> Any:
+    """The outputs of a Linen module that is given only the streams and mutable collections that it demands.
+
+    Modules tell their mode by `has_rng` and `is_mutable_collection`, and `module.apply(variables, x)` has neither.
+    """
+    errors = import_extra("flax.errors", "flax")
+    rngs: dict[str, jax.Array] = {}
+    mutable: list[str] = []
+    while True:
+        try:
+            return apply(rngs, mutable)[0]
+        except errors.InvalidRngError as error:
+            name = "dropout" if '"dropout"' in str(error) else "params"
+            if name in rngs:
+                raise
+            rngs[name] = streams[name]
+        except (
+            errors.ModifyScopeVariableError,
+            errors.ScopeVariableNotFoundError,
+            errors.ScopeCollectionNotFound,
+        ) as error:
+            named = [name for name in collections if f'"{name}"' in str(error) and name not in mutable]
+            if not named:
+                raise
+            mutable += named
+            if "batch_stats" in named:
+                warnings.warn(
+                    "This module's batch norm uses each batch's statistics in inference mode too, so an output "
+                    "depends on the other rows. Give the module a `train` argument, or set its mode in call=.",
+                    stacklevel=2,
+                )
 
 
 def equinox_parts(module: Any, state: Any, call: Call) -> Parts:

@@ -1,6 +1,7 @@
 """`loop`: epochs, callbacks and checkpoints around a step function of one's own."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import fold, jax_key, run_key
 from jaxflow.data.identity import program_identity
+from jaxflow.train import sums
 from jaxflow.train.callbacks.callback import Callback
 from jaxflow.train.checkpoint import Checkpoint
 from jaxflow.train.cursor import as_batches
@@ -16,6 +18,7 @@ from jaxflow.train.program import Program
 from jaxflow.train.state import Run
 from jaxflow.train.totals import Scores, log_shares
 from jaxflow.train.training import Job, Settings, Training
+from jaxflow.train.weights import RowGuesses
 
 
 def loop(
@@ -39,9 +42,9 @@ def loop(
     """Run `step(state, batch, key) -> (state, logs)` over `data`, compiled together with it.
 
     `state` is any pytree of arrays, and stays usable. `key` is fresh for each seed, epoch and step.
-    `logs` is a dict of numbers, each the mean over a batch, or of arrays with a row for each example;
-    the history has their means over examples. `validate(state)` is called after each epoch, and the
-    dict it returns is logged with the prefix `val_`. The other arguments are those of `Trainer.fit`.
+    `logs` is a dict of numbers, each the mean over a batch, or of arrays with a row for each example,
+    or `jf.Weighted`; the history has their means over examples. `validate(state)` is called after each epoch,
+    and the dict it returns is logged with the prefix `val_`. The other arguments are those of `Trainer.fit`.
 
     >>> def step(total, batch, key):
     ...     return total + batch.sum(), {"mean": batch.mean()}
@@ -52,30 +55,24 @@ def loop(
     if not callable(step):
         raise UsageError(f"loop takes a function step(state, batch, key) first, not {type(step).__name__}.")
 
+    guesses = RowGuesses()
+
     def scored(state: Any, batch: Any, index: Any, epoch_key: Any) -> tuple[Any, Scores]:
         result = step(state, batch, jax_key(fold((epoch_key[0], epoch_key[1]), "step", index)))
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("A step must return (state, logs).\n    write:  return state, {}")
-        return result[0], Scores({}, log_shares(result[1], batch, "a step"), {})
+        return result[0], Scores({}, log_shares(result[1], batch, guesses, "a step"), {})
 
     def describe(state: Any, batch: Any) -> dict[str, dict[str, Any]]:
         key = (np.uint32(0), np.uint32(0))
-        return {
-            "step": {
-                "program": program_identity(lambda state, batch: scored(state, batch, 0, key), state, batch)
-            }
-        }
-
-    def validated(training: Training) -> dict[str, Any]:
-        logs = validate(training.copy_state()) if validate else None
-        if not isinstance(logs, Mapping):
-            raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
-        return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(dict(logs)).items()}
+        with sums.in_float32():
+            program = program_identity(lambda state, batch: scored(state, batch, 0, key), state, batch)
+        return {"step": {"program": program}}
 
     job = Job(
         Program(scored, {}),
         fixed=lambda seed, epoch: np.array(run_key(seed, epoch)),
-        validate=validated if validate else None,
+        validation=_OwnValidation(validate) if validate else None,
         describe=describe,
     )
     settings = Settings(
@@ -90,3 +87,19 @@ def loop(
         verbose=verbose,
     )
     return Training(job, state, as_batches(data, batch_size, shuffle), settings).run()
+
+
+@dataclass(frozen=True)
+class _OwnValidation:
+    function: Callable[[Any], Mapping[str, Any]]
+
+    def rehearse(self, training: Training) -> None:
+        """Its figures are not known until it runs."""
+        if not callable(self.function):
+            raise UsageError(f"validate must be a function of the state, not {type(self.function).__name__}.")
+
+    def run(self, training: Training) -> dict[str, Any]:
+        logs = self.function(training.copy_state())
+        if not isinstance(logs, Mapping):
+            raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
+        return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(dict(logs)).items()}

@@ -1,7 +1,9 @@
 """From a model and a batch to a loss: weights, masks, labels and the shapes that must agree."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,76 +13,148 @@ import optax
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
 from jaxflow.core.padding import Masked, Padded
+from jaxflow.train import sums
 from jaxflow.train.model import Model
-from jaxflow.train.totals import NO_LABEL, Scores, Share, align, count_rows, log_shares, share, worse_label
+from jaxflow.train.totals import NO_LABEL, Scores, Share, log_shares, share, weighted, worse_label
+from jaxflow.train.weights import RowGuesses, Weighted, align, count_rows, product
 
 Loss = Callable[[Any, Any], Any]
+Objective = Callable[..., tuple[Any, Model, Any]]
 _BINARY_LOSSES = (optax.losses.sigmoid_binary_cross_entropy, optax.losses.sigmoid_focal_loss)
 
 
-def score_loss(
-    loss: Any, metrics: Mapping[str, Any], model: Model, batch: Any, key: Any, training: bool, classes: Any
-) -> tuple[Model, Scores]:
-    """Score a batch `(x, y)` or `(x, y, weight)`. `classes` is the table of class weights, or None."""
-    data, mask = (batch.data, batch.mask) if isinstance(batch, Masked) else (batch, None)
-    if not isinstance(data, tuple) or len(data) not in (2, 3):
-        raise DataError(
-            f"A Trainer with a loss takes batches (x, y) or (x, y, weight), not {_shapes(data)}. Rearrange "
-            "them with map(), or give the Trainer an objective=, which takes any batch."
-        )
-    if any(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(data[1])):
-        raise DataError(f"{_shapes(data)} is one example, not a batch. Add batch(n), or give batch_size=.")
-    x, targets, weight = (*data, None)[:3]
-    outputs, updated = model.apply(x, key=key, training=training)
-    _check_padding(model, updated, mask)
-    if callable(loss):
-        weight = _product(weight, mask)
-        parts = {"": _term(loss, outputs, targets, weight, classes)}
-    elif classes is not None:
-        raise ArgumentError("class_weight is for a single loss. Put a weight for each output in the batches.")
-    else:
-        names = list(loss) if isinstance(loss, Mapping) else range(len(loss))
-        several = isinstance(weight, Mapping | tuple)
-        weights = {n: _product(_pick(weight, n, "weights") if several else weight, mask) for n in names}
-        parts = {
-            str(n): _term(
-                loss[n], _pick(outputs, n, "outputs"), _pick(targets, n, "targets"), weights[n], None
+class Scored(NamedTuple):
+    """What scoring a batch gives."""
+
+    model: Model
+    scores: Scores
+    weighted: list[Weighted]  # the losses that have weights
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A `Trainer`'s loss or objective with its metrics, in one mode."""
+
+    loss: Any
+    objective: Objective | None
+    metrics: Mapping[str, Any]
+    check_labels: bool
+    training: bool
+    guesses: RowGuesses = field(default_factory=RowGuesses)
+
+    def __call__(self, model: Model, batch: Any, key: jax.Array, step: Any, classes: Any = None) -> Scored:
+        """`classes` is the table of class weights, or None."""
+        if self.objective is None:
+            return self._by_loss(model, batch, key, classes)
+        return self._by_objective(self.objective, model, batch, key, step)
+
+    def _by_loss(self, model: Model, batch: Any, key: jax.Array, classes: Any) -> Scored:
+        """Score a batch `(x, y)` or `(x, y, weight)`."""
+        data, mask = (batch.data, batch.mask) if isinstance(batch, Masked) else (batch, None)
+        if not isinstance(data, tuple) or len(data) not in (2, 3):
+            raise DataError(
+                f"A Trainer with a loss takes batches (x, y) or (x, y, weight), not {_shapes(data)}. Rearrange "
+                "them with map(), or give the Trainer an objective=, which takes any batch."
             )
-            for n in names
-        }
-        weight = weights if several else _product(weight, mask)
-    bad_label = None
-    for _, found in parts.values():
-        bad_label = worse_label(bad_label, found)
-    losses = {name: part for name, (part, _) in parts.items()}
-    return updated, Scores(losses, {}, dict.fromkeys(metrics, (outputs, targets, weight)), bad_label)
+        if any(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(data[1])):
+            raise DataError(
+                f"{_shapes(data)} is one example, not a batch. Add batch(n), or give batch_size=."
+            )
+        x, targets, weight = (*data, None)[:3]
+        outputs, updated = model.apply(x, key=key, training=self.training)
+        _check_padding(model, updated, mask)
+        loss = self.loss
+        if callable(loss):
+            weight = product(weight, mask)
+            terms = {"": self._term(loss, outputs, targets, weight, classes)}
+        elif classes is not None:
+            raise ArgumentError(
+                "class_weight is for a single loss. Put a weight for each output in the batches."
+            )
+        else:
+            names = list(loss) if isinstance(loss, Mapping) else range(len(loss))
+            several = isinstance(weight, Mapping | tuple)
+            weights = {n: product(_pick(weight, n, "weights") if several else weight, mask) for n in names}
+            terms = {
+                str(n): self._term(
+                    loss[n], _pick(outputs, n, "outputs"), _pick(targets, n, "targets"), weights[n], None
+                )
+                for n in names
+            }
+            weight = weights if several else product(weight, mask)
+        bad_label = functools.reduce(worse_label, (term.bad_label for term in terms.values()), None)
+        losses = {name: term.share for name, term in terms.items()}
+        scores = Scores(losses, {}, dict.fromkeys(self.metrics, (outputs, targets, weight)), bad_label)
+        return Scored(updated, scores, [term.part for term in terms.values() if term.part.weight is not None])
 
-
-def score_objective(
-    objective: Any, metrics: Mapping[str, Any], model: Model, batch: Any, key: Any, training: bool, step: Any
-) -> tuple[Model, Scores]:
-    """Score any batch. The objective logs `(outputs, targets)` under the name of each metric."""
-    data, mask = (batch.data, batch.mask) if isinstance(batch, Masked) else (batch, None)
-    result = objective(model, data, key=key, step=step, training=training)
-    if not isinstance(result, tuple) or len(result) != 3 or not isinstance(result[1], Model):
-        raise UsageError("An objective must return (loss, model, logs).\n    write:  return loss, model, {}")
-    loss, updated, logs = result
-    _check_padding(model, updated, mask)
-    inputs = {}
-    for name in metrics:
-        given = logs.get(name) if isinstance(logs, Mapping) else None
-        if not isinstance(given, tuple) or len(given) not in (2, 3):
+    def _by_objective(
+        self, objective: Objective, model: Model, batch: Any, key: jax.Array, step: Any
+    ) -> Scored:
+        """Score any batch. The objective logs `(outputs, targets)` under the name of each metric."""
+        data, mask = (batch.data, batch.mask) if isinstance(batch, Masked) else (batch, None)
+        result = objective(model, data, key=key, step=step, training=self.training)
+        if not isinstance(result, tuple) or len(result) != 3 or not isinstance(result[1], Model):
             raise UsageError(
-                f"The objective must log what the metric {name!r} is to compare.\n"
-                f"    write:  return loss, model, {{{name!r}: (outputs, targets)}}"
+                "An objective must return (loss, model, logs).\n    write:  return loss, model, {}"
             )
-        inputs[name] = (*given[:2], _product((*given, None)[2], mask))
-    if inputs:
-        logs = {name: value for name, value in logs.items() if name not in inputs}
-    shares = log_shares(logs, batch, "an objective")
-    if "loss" in shares:
-        raise UsageError('An objective\'s loss is logged as "loss" already. Give that log another name.')
-    return updated, Scores({"": share(loss, mask, count_rows(data), "The objective's loss")}, shares, inputs)
+        loss, updated, logs = result
+        _check_padding(model, updated, mask)
+        inputs = {}
+        for name in self.metrics:
+            given = logs.get(name) if isinstance(logs, Mapping) else None
+            if not isinstance(given, tuple) or len(given) not in (2, 3):
+                raise UsageError(
+                    f"The objective must log what the metric {name!r} is to compare.\n"
+                    f"    write:  return loss, model, {{{name!r}: (outputs, targets)}}"
+                )
+            inputs[name] = (*given[:2], product((*given, None)[2], mask))
+        if inputs:
+            logs = {name: value for name, value in logs.items() if name not in inputs}
+        shares = log_shares(logs, batch, self.guesses, "an objective")
+        if "loss" in shares:
+            raise UsageError('An objective\'s loss is logged as "loss" already. Give that log another name.')
+        what = "The objective's loss"
+        part = weighted(loss, mask, what)
+        scores = Scores({"": share(part, data, self.guesses, what)}, shares, inputs)
+        return Scored(updated, scores, [] if part.weight is None else [part])
+
+    def _term(self, loss: Loss, outputs: Any, targets: Any, weight: Any, classes: Any) -> "_Term":
+        if isinstance(targets, Padded):
+            targets, weight = targets.data, product(weight, targets.mask)
+            outputs = outputs.data if isinstance(outputs, Padded) else outputs
+        if isinstance(weight, Mapping | tuple):
+            raise DataError(
+                "A weight for each output needs a loss for each: give loss= a dict or tuple of them."
+            )
+        bad_label = _bad_label(loss, outputs, targets, weight) if self.check_labels else None
+        aligned = targets
+        if _is_array(outputs) and _is_array(targets):
+            if (
+                weight is not None
+                and jnp.issubdtype(targets.dtype, jnp.inexact)
+                and weight.ndim <= targets.ndim
+            ):
+                # A gap in an entry that does not count would still make the gradient NaN.
+                skipped = align(weight, targets.shape, "the targets") == 0
+                aligned = jnp.where(skipped & ~jnp.isfinite(targets), 0, targets)
+            aligned = _match_last_axis(loss, outputs, aligned)
+        part = _call(loss, outputs, aligned)
+        values = jnp.asarray(part.values)
+        _check_broadcast(loss, outputs, aligned, values.shape, count_rows(targets))
+        if part.weight is not None and bad_label is not None:
+            bad_label = _bad_label(loss, outputs, targets, product(part.weight, weight))
+        if classes is not None:
+            weight = product(weight, _class_weights(classes, outputs, targets, values))
+        part = weighted(part, weight, "The loss")
+        return _Term(part, share(part, targets, self.guesses, "The loss"), bad_label)
+
+
+class _Term(NamedTuple):
+    """One loss: its values, their sum, and its worst label."""
+
+    part: Weighted
+    share: Share
+    bad_label: Any
 
 
 def class_weight_table(class_weight: Any) -> np.ndarray | None:
@@ -90,36 +164,14 @@ def class_weight_table(class_weight: Any) -> np.ndarray | None:
     if not isinstance(class_weight, Mapping) or not class_weight:
         raise UsageError(f"class_weight must be a dict such as {{0: 1.0, 1: 5.0}}, not {class_weight!r}.")
     labels = [integer(label, "A label in class_weight", 0) for label in class_weight]
-    table = np.ones(max(labels) + 1, np.float32)
+    table = np.ones(max(labels) + 1, sums.dtype())
     table[labels] = list(class_weight.values())
     if not (np.isfinite(table) & (table >= 0)).all():
         raise ArgumentError(f"The weights in class_weight must be finite and not negative: {class_weight}.")
     return table
 
 
-def _term(loss: Loss, outputs: Any, targets: Any, weight: Any, classes: Any) -> tuple[Share, Any]:
-    """One loss's weighted sum, and its worst label."""
-    if isinstance(targets, Padded):
-        targets, weight = targets.data, _product(weight, targets.mask)
-        outputs = outputs.data if isinstance(outputs, Padded) else outputs
-    if isinstance(weight, Mapping | tuple):
-        raise DataError("A weight for each output needs a loss for each: give loss= a dict or tuple of them.")
-    bad_label = _bad_label(loss, outputs, targets, weight)
-    rows, aligned = count_rows(targets), targets
-    if _is_array(outputs) and _is_array(targets):
-        if weight is not None and jnp.issubdtype(targets.dtype, jnp.floating) and weight.ndim <= targets.ndim:
-            # A gap in an entry that does not count would still make the gradient NaN.
-            skipped = align(weight, targets.shape, "the targets") == 0
-            aligned = jnp.where(skipped & ~jnp.isfinite(targets), 0, targets)
-        aligned = _match_last_axis(loss, outputs, aligned)
-    values = _call(loss, outputs, aligned)
-    _check_broadcast(loss, outputs, aligned, values.shape, rows)
-    if classes is not None:
-        weight = _product(weight, _class_weights(classes, outputs, targets, values))
-    return share(values, weight, rows, "The loss"), bad_label
-
-
-def _call(loss: Loss, outputs: Any, targets: Any) -> jax.Array:
+def _call(loss: Loss, outputs: Any, targets: Any) -> Weighted:
     try:
         values = loss(outputs, targets)
     except (ValueError, TypeError, AssertionError) as error:
@@ -128,12 +180,12 @@ def _call(loss: Loss, outputs: Any, targets: Any) -> jax.Array:
         raise DataError(
             f"The loss cannot compare outputs {_shapes(outputs)} with targets {_shapes(targets)}: {error}"
         ) from error
-    if not _is_array(values):
+    if not (_is_array(values) or isinstance(values, Weighted)):
         raise UsageError(
             f"A loss must return one array, not {type(values).__name__}. For several outputs, give loss= a "
-            "dict or tuple with a function for each."
+            "dict or tuple with a function for each. For values with weights, return jf.Weighted(values, weight)."
         )
-    return jnp.asarray(values)
+    return weighted(values, None, "The loss")
 
 
 def _match_last_axis(loss: Loss, outputs: Any, targets: Any) -> Any:
@@ -168,7 +220,8 @@ def _check_broadcast(loss: Loss, outputs: Any, targets: Any, shape: tuple[int, .
         return jax.ShapeDtypeStruct(sizes, leaf.dtype)
 
     try:
-        wider = jax.eval_shape(lambda *pair: loss(*pair), *jax.tree.map(widen, (outputs, targets))).shape
+        result = jax.eval_shape(lambda *pair: loss(*pair), *jax.tree.map(widen, (outputs, targets)))
+        wider = jax.tree.leaves(result)[0].shape
     except (ValueError, TypeError, AssertionError):
         wider = ()
     if wider[1:] != shape[1:]:
@@ -200,7 +253,7 @@ def _bad_label(loss: Loss, outputs: Any, targets: Any, weight: Any) -> Any:
         return None
     labels = targets.astype(jnp.result_type(targets.dtype, jnp.int32))
     bad = (labels < 0) | (labels >= classes)
-    if weight is not None and weight.ndim <= labels.ndim:
+    if weight is not None and np.ndim(weight) <= labels.ndim:
         bad &= align(weight, labels.shape, "the labels") != 0
     worst = jnp.where(bad, jnp.clip(labels, NO_LABEL + 1, -NO_LABEL - 1), NO_LABEL).max(initial=NO_LABEL)
     return jnp.stack([worst.astype(jnp.int32), jnp.int32(classes)])
@@ -222,7 +275,7 @@ def _class_weights(table: jax.Array, outputs: Any, targets: Any, values: jax.Arr
         labels = targets.argmax(-1)
     else:
         labels = targets if jnp.issubdtype(targets.dtype, jnp.integer) else jnp.round(targets.astype(float))
-    return table.at[labels.astype(jnp.int32)].get(mode="fill", fill_value=1)
+    return table.at[labels.astype(jnp.int32)].get(mode="fill", fill_value=1, wrap_negative_indices=False)
 
 
 def _check_padding(before: Model, after: Model, mask: Any) -> None:
@@ -232,16 +285,6 @@ def _check_padding(before: Model, after: Model, mask: Any) -> None:
             "This model keeps statistics of its batches, and the padded rows of a Masked batch would count "
             "in them. Train without pad_remainder=True: fit takes a short last batch as it is."
         )
-
-
-def _product(a: Any, b: Any) -> Any:
-    """The product of two weights that align on leading axes. Either may be None or `Padded`."""
-    if isinstance(a, Padded):
-        a = _product(a.data, a.mask)
-    if a is None or b is None or isinstance(a, Mapping | tuple):
-        return b if a is None else a
-    a, b = sorted((jnp.asarray(a, jnp.float32), jnp.asarray(b, jnp.float32)), key=jnp.ndim)
-    return align(a, b.shape, "the mask") * b
 
 
 def _pick(tree: Any, name: Any, what: str) -> Any:

@@ -15,6 +15,7 @@ from jaxflow.core.padding import Masked
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
 from jaxflow.train.callbacks.callback import Hooks
+from jaxflow.train.weights import count_rows, leading_sizes
 
 
 @jax.jit
@@ -74,8 +75,8 @@ class _Host:
 
 
 def _dataset_batches(data: Any, batch_size: int | None, steps: int | None, seed: Any) -> Iterator[Any]:
-    if steps is None and data.cardinality() == -1:
-        raise ArgumentError("predict: the dataset is endless. Give steps=, or remove repeat().")
+    if steps is None and data._stage.endless:
+        raise ArgumentError("predict: the dataset is endless. Give steps=, add take(n) or remove repeat().")
     if batch_size is not None:
         data = data.batch(batch_size)
     for batch in (data if steps is None else data.take(steps)).iterate(seed=seed):
@@ -108,11 +109,11 @@ def _numbers(x: Any) -> Any:
 
 
 def _check_rows(outputs: Any, x: Any) -> None:
-    rows = len(jax.tree.leaves(x)[0])
+    sizes = {(size,) for size in leading_sizes(x)}
     for path, leaf in jax.tree.leaves_with_path(outputs):
-        if leaf.shape[:1] != (rows,):
+        if leaf.shape[:1] not in sizes:
             raise DataError(
-                f"predict needs a row of output for each row of input, but {rows} rows gave "
+                f"predict needs a row of output for each row of input, but {count_rows(x)} rows gave "
                 f"outputs{jax.tree_util.keystr(path)} of shape {leaf.shape}. "
                 "If the dataset is not batched, give batch_size=."
             )

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.errors import UsageError
+from jaxflow.train.metrics.labels import SkippingBadLabels
+from jaxflow.train.metrics.metric import Metric
 from jaxflow.train.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
 
 # step(state, batch, index within the epoch, what no step changes) -> (state, scores)
@@ -26,6 +28,7 @@ class Mode(NamedTuple):
     step_logs: bool  # also return the totals of the last step alone
     halts: bool  # take no step after one whose loss is not finite
     layout: tuple[Any, ...] | None  # the sharding of the totals, then of each leaf of the state
+    weighted: bool = False  # also return whether any step's `Scores.hid_nan` was set
 
 
 class Outline(NamedTuple):
@@ -35,6 +38,7 @@ class Outline(NamedTuple):
     totals: Totals
     looped: bool
     steps: int  # in one dispatch or, if not looped, between two waits for the device
+    weighted: bool
 
 
 class Program:
@@ -61,8 +65,20 @@ class Program:
     def result(self, totals: Totals) -> dict[str, Any]:
         return results(totals, self.metrics)
 
+    def figures(self, totals: Totals) -> dict[str, int]:
+        """The names that `result` will give, each with its number of axes."""
+        names = [f"{name}_loss" for name in totals.losses if name]
+        ranks = dict.fromkeys(["loss"] * bool(totals.losses) + names + sorted(totals.logs), 0)
+        for name, metric in self.metrics.items():
+            ranks[name] = metric._rank() if isinstance(metric, Metric | SkippingBadLabels) else 0
+        return ranks
+
     def batch_shapes(self, batches: Any) -> Any:
         return shapes_of(self._first.eval_shape(batches))
+
+    def one_run(self, batch: Any) -> Any:
+        """The shapes of one run's part of a batch."""
+        return batch
 
     def outline(self, state: Any, batch: Any, fixed: Any, platform: str) -> Outline:
         """The shapes that a step returns, its empty totals, and the fixed rule for how to run it."""
@@ -78,31 +94,42 @@ class Program:
         # XLA's CPU convolutions can be much slower inside a loop than alone.
         looped = not (platform == "cpu" and convolves)
         budget = CPU_FLOPS if platform == "cpu" else ACCELERATOR_FLOPS
-        return Outline(after, empty, looped, max(1, min(MAX_STEPS, int(budget / max(flops, 1)))))
+        steps = max(1, min(MAX_STEPS, int(budget / max(flops, 1))))
+        return Outline(after, empty, looped, steps, scores.hid_nan is not None)
 
     def _run(self, mode: Mode, state: Any, totals: Totals, fixed: Any, batches: Any, bounds: Any) -> Any:
         """The steps from `bounds[0]` up to `bounds[1]`. These are traced, so any cut gives the same bits."""
 
         def body(carry: Any) -> Any:
-            index, state, totals, last = carry
+            index, state, totals, last, hid_nan = carry
             state, totals, scores = self.advance(state, totals, batches.at(index), fixed)
             if mode.halts:
                 totals = totals._replace(diverged=has_diverged(scores))
             if mode.step_logs:
                 last = add_scores(None, scores, self.metrics)
-            return index + 1, state, totals, last
+            if mode.weighted:
+                hid_nan |= scores.hid_nan.any()
+            return index + 1, state, totals, last, hid_nan
 
         def goes_on(carry: Any) -> Any:
-            index, _, totals, _ = carry
+            index, _, totals, *_ = carry
             return (index < bounds[1]) & ~totals.diverged if mode.halts else index < bounds[1]
 
-        carry = (bounds[0], state, totals, totals if mode.step_logs else None)
-        _, state, totals, last = jax.lax.while_loop(goes_on, body, carry) if mode.looped else body(carry)
+        carry = (
+            bounds[0],
+            state,
+            totals,
+            totals if mode.step_logs else None,
+            np.False_ if mode.weighted else None,
+        )
+        _, state, totals, last, hid_nan = (
+            jax.lax.while_loop(goes_on, body, carry) if mode.looped else body(carry)
+        )
         if mode.layout is not None:
             leaves, structure = jax.tree.flatten(state)
             state = structure.unflatten(map(jax.lax.with_sharding_constraint, leaves, mode.layout[1:]))
-            totals, last = jax.lax.with_sharding_constraint((totals, last), mode.layout[0])
-        return state, totals, last
+            totals, last, hid_nan = jax.lax.with_sharding_constraint((totals, last, hid_nan), mode.layout[0])
+        return state, totals, last, hid_nan
 
 
 def shapes_of(tree: Any) -> Any:

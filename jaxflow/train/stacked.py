@@ -1,6 +1,7 @@
 """The program and the batches of several runs, stacked along a leading axis."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,15 +28,42 @@ class StackedProgram(Program):
         figures = [Program.result(self, lane) for lane in lanes]
         return {name: [lane[name] for lane in figures] for name in figures[0]}
 
+    def one_run(self, batch: Any) -> Any:
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), batch)
 
-@jax.jit
+
 def stack(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+    """The trees along a new leading axis. They go in one by one, so more of them compile no more."""
+    stacked = _repeat(trees[0], len(trees))
+    for lane, tree in enumerate(trees[1:], 1):
+        stacked = _set_lane(stacked, tree, _lane_number(lane))
+    return stacked
+
+
+def unstack(leaves: list[jax.Array]) -> list[list[jax.Array]]:
+    """The inverse of `stack`."""
+    return [_get_lane(leaves, _lane_number(lane)) for lane in range(len(leaves[0]))]
+
+
+def _lane_number(lane: int) -> jax.Array:
+    return jax.device_put(np.int32(lane))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _repeat(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_lane(stacked: Any, tree: Any, lane: jax.Array) -> Any:
+    return jax.tree.map(
+        lambda whole, leaf: jax.lax.dynamic_update_index_in_dim(whole, leaf, lane, 0), stacked, tree
+    )
 
 
 @jax.jit
-def unstack(leaves: list[Any]) -> list[Any]:
-    return [[leaf[lane] for leaf in leaves] for lane in range(len(leaves[0]))]
+def _get_lane(stacked: Any, lane: jax.Array) -> Any:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, lane, keepdims=False), stacked)
 
 
 class OutOfStep(Exception):

@@ -23,7 +23,7 @@ class TrainState:
         epoch: The number of epochs finished.
         seed: The run's seed, as two uint32 words.
         lr_scale: A factor on every update, 1 until a callback changes it.
-        ema: The averaged parameters, or None.
+        ema: The averaged parameters, from `ema=` or from an optimiser that averages; else None.
     """
 
     model: Model

@@ -30,6 +30,7 @@ class Stepper:
         put = functools.lru_cache(MAX_STEPS)(lambda *pair: place.put(np.array(pair, np.int32)))
         self._bounds = program.bounds.setdefault(place.default, put)
         self.fixed: Any = None  # what every step is given besides the state
+        self.on_prepared: Callable[[Outline], None] = lambda outline: None
         self.reset()
 
     def reset(self) -> None:
@@ -37,6 +38,8 @@ class Stepper:
         self.totals: Any = None
         self.steps = 0
         self.diverged = False
+        self.hid_nan = False  # whether a weight of 0 has kept a NaN out of a finite loss
+        self._unread: list[jax.Array] = []  # the same, for the latest dispatches
 
     def prepare(self, batch: Any) -> Outline:
         """Learn from the shapes of a batch how to run."""
@@ -48,9 +51,12 @@ class Stepper:
             self.state,
             outline.state,
         )
-        self.mode = Mode(outline.looped, self.step_logs, self.halts, self.place.layout(self.state))
+        self.mode = Mode(
+            outline.looped, self.step_logs, self.halts, self.place.layout(self.state), outline.weighted
+        )
         self.empty = self.place.put(outline.totals)
         self.outline = outline
+        self.on_prepared(outline)
         return outline
 
     def run(
@@ -73,9 +79,11 @@ class Stepper:
                 self.hooks.call(f"on_{self.phase}_batch_begin", self.steps, {})
             before, done = self.empty if self.totals is None else self.totals, self.steps
             bounds = self._bounds(segment.start, segment.stop)
-            self.state, self.totals, last = self.program.run(
+            self.state, self.totals, last, hid_nan = self.program.run(
                 self.mode, self.state, before, self.fixed, segment.batches, bounds
             )
+            if hid_nan is not None:
+                self._unread.append(hid_nan)
             self.steps += segment.stop - segment.start
             if self.step_logs or (self.halts and not self.mode.looped):
                 before, done = self.totals, self.steps
@@ -95,6 +103,9 @@ class Stepper:
 
     def _inspect(self, totals: Totals) -> None:
         check_labels(jax.device_get(totals.bad_label))
+        if finished := len(self._unread) - (totals is not self.totals and bool(self._unread)):
+            self.hid_nan |= any(jax.device_get(self._unread[:finished]))
+            del self._unread[:finished]
         if self.halts and jax.device_get(totals.diverged):
             self.diverged, self.steps = True, int(jax.device_get(totals.steps))
 

@@ -1,9 +1,12 @@
 """Running sums that stay exact without 64-bit floats.
 
 A sum of shape `s` is one float32 array of shape `(2, *s)`: the rounded sum, and what rounding lost.
-Counts are exact up to 2**47, where a plain float32 stops at 2**24.
+Counts are exact up to 2**47, where a plain float32 stops at 2**24. With `jax_enable_x64` it is float64.
 """
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,15 +16,32 @@ import numpy as np
 # The most entries that one float32 reduction can count exactly.
 EXACT_ENTRIES = 2**24
 
+_widest: contextvars.ContextVar[type] = contextvars.ContextVar("widest", default=np.float64)
+
+
+def dtype() -> np.dtype:
+    """The dtype of sums, and of the weights and errors that go into them."""
+    return jax.dtypes.canonicalize_dtype(_widest.get())
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Sum in float32 even with `jax_enable_x64`, as in the step that a checkpoint records."""
+    token = _widest.set(np.float32)
+    try:
+        yield
+    finally:
+        _widest.reset(token)
+
 
 def zeros(shape: tuple[int, ...] = ()) -> Any:
     """An empty sum."""
-    return jax.device_put(np.zeros((2, *shape), np.float32))
+    return jax.device_put(np.zeros((2, *shape), dtype()))
 
 
 def add(total: Any, amount: Any) -> jax.Array:
     """`total` plus `amount`, an array of the sum's shape."""
-    return _add(total[0], jnp.asarray(amount, jnp.float32), total[1])
+    return _add(total[0], jnp.asarray(amount, dtype()), total[1])
 
 
 def merge(a: Any, b: Any) -> jax.Array:
@@ -30,7 +50,7 @@ def merge(a: Any, b: Any) -> jax.Array:
 
 
 def value(total: Any) -> Any:
-    """The sum: NumPy float64 when it is concrete, and float32 under `jit` or `vmap`."""
+    """The sum: NumPy float64 when it is concrete, and of `dtype()` under `jit` or `vmap`."""
     if not isinstance(total, jax.core.Tracer):
         total = np.asarray(total, np.float64)
     return total[0] + total[1]

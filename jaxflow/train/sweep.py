@@ -17,6 +17,7 @@ from jaxflow.core.errors import ArgumentError, TraceError, UsageError
 from jaxflow.train.callbacks.callback import Callback
 from jaxflow.train.checkpoint import Checkpoint, as_checkpoint
 from jaxflow.train.cursor import as_batches
+from jaxflow.train.evaluation import Validation, validation
 from jaxflow.train.model import Model
 from jaxflow.train.program import shapes_of
 from jaxflow.train.stacked import OutOfStep, StackedCursor, StackedProgram, stack, unstack
@@ -131,6 +132,7 @@ class _Together:
         shuffle: bool = True,
         validation_data: Any = None,
         validation_steps: int | None = None,
+        allow_overlap: bool = False,
         class_weight: Any = None,
         **settings: Any,
     ) -> None:
@@ -139,7 +141,9 @@ class _Together:
         self.batches, self.table = as_batches(data, batch_size, shuffle), trainer._class_weights(class_weight)
         self.training = StackedProgram(self._train, trainer._metrics, 0)
         testing = StackedProgram(self._test, trainer._metrics, None)
-        self.check = trainer._validation(self.batches, validation_data, batch_size, validation_steps, testing)
+        self.check = validation(
+            testing, self.batches, validation_data, batch_size, validation_steps, allow_overlap
+        )
 
     def fit(self, points: list[Point]) -> list[Run]:
         seeds = [seed for seed, _ in points]
@@ -152,11 +156,11 @@ class _Together:
         if any(shapes_of(each) != shapes_of(leaves[0]) for each in leaves):
             raise ArgumentError("sweep: the runs' models differ in shape. Make a sweep for each size.")
         grid = jax.tree.map(lambda *values: narrow(values, "sweep: a seed or hyperparameter"), *points)
-        check = self.check
         job = Job(
             self.training,
             fixed=lambda seed, epoch: grid,
-            validate=(lambda run: check.validate((grid, run.stepper.state), run)) if check else None,
+            validation=Validation(self.check, lambda leaves: (grid, leaves)) if self.check else None,
+            params=lambda leaves: structures[0].unflatten(leaves).model.params,
             cursor=functools.partial(StackedCursor, seeds),
         )
         leaves = stack(leaves)

@@ -11,6 +11,7 @@ from jaxflow.core.device import is_traced
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.padding import Masked
 from jaxflow.train import sums
+from jaxflow.train.weights import RowGuesses, Weighted, align, count_rows, product
 
 # A compiled step cannot raise, so it keeps (largest bad label, number of classes) for the host to name.
 NO_LABEL = np.iinfo(np.int32).min
@@ -34,6 +35,7 @@ class Scores(NamedTuple):
     logs: dict[str, Share]
     metric_inputs: dict[str, tuple[Any, Any, Any]]
     bad_label: Any = None
+    hid_nan: Any = None  # whether a weight of 0 kept a NaN out of a finite loss; None without weights
 
 
 class Totals(NamedTuple):
@@ -47,42 +49,37 @@ class Totals(NamedTuple):
     diverged: Any
 
 
-def align(weight: Any, shape: tuple[int, ...], what: str) -> jax.Array:
-    """`weight`, with axes added so that it applies along the leading axes of an array of `shape`."""
-    weight = jnp.asarray(weight)
-    sizes = weight.shape
-    while len(sizes) > len(shape) and sizes[-1] == 1:
-        sizes = sizes[:-1]
-    if not shape:
-        raise DataError(
-            f"{what} is a scalar, so weights and masks cannot be applied to it. Return a value for each "
-            "example: remove the final mean() or sum()."
+def weighted(values: Any, weight: Any, what: str) -> Weighted:
+    """What a user's function returned, as one real array with `weight` times any weight of its own."""
+    if isinstance(values, Weighted):
+        values, weight = values.values, product(values.weight, weight)
+    if not isinstance(values, jax.Array | np.ndarray | np.generic | float | int | complex):
+        raise UsageError(
+            f"{what} must be a number or one array, not {type(values).__name__}. Add up several losses.\n"
+            "    for values with weights, write:  jf.Weighted(values, weight)"
         )
-    if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes, shape, strict=False)):
-        raise DataError(f"Weights of shape {weight.shape} do not match the leading axes of {what}, {shape}.")
-    return weight.reshape(sizes + (1,) * (len(shape) - len(sizes)))
+    if jnp.iscomplexobj(values):
+        raise DataError(f"{what} is complex, and must be real.\n    write:  jnp.abs(outputs - targets) ** 2")
+    return Weighted(values, weight)
 
 
-def share(values: Any, weight: Any, rows: Any, what: str) -> Share:
-    """The weighted sum of `values`. A scalar stands for the mean of a batch of `rows`."""
-    values = jnp.asarray(values)
-    values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
+def share(part: Weighted, batch: Any, guesses: RowGuesses, what: str) -> Share:
+    """The weighted sum of `part`. A scalar with no weight stands for the mean of `batch`."""
+    rows = count_rows(batch)
+    values, weight = jnp.asarray(part.values), part.weight
+    least = jnp.float32 if jnp.issubdtype(values.dtype, jnp.floating) else sums.dtype()
+    values = values.astype(jnp.promote_types(values.dtype, least))
     if weight is not None:
-        weight = jnp.broadcast_to(align(weight, values.shape, what).astype(values.dtype), values.shape)
+        weight = align(weight, values.shape, what) if values.ndim or np.ndim(weight) else jnp.asarray(weight)
+        weight = jnp.broadcast_to(weight.astype(values.dtype), values.shape)
         return Share((weight * jnp.where(weight != 0, values, 0)).sum(), weight.sum())
     if values.ndim == 0:
+        guesses.note(batch, what)
         return Share(values * rows, jnp.asarray(rows, values.dtype))
     return Share(values.sum(), jnp.asarray(float(values.size), values.dtype))
 
 
-def count_rows(batch: Any) -> Any:
-    """The number of real rows in a batch; 1 if its first array is a scalar."""
-    if isinstance(batch, Masked):
-        return jnp.sum(batch.mask)
-    return next((np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), 1)
-
-
-def log_shares(logs: Any, batch: Any, source: str) -> dict[str, Share]:
+def log_shares(logs: Any, batch: Any, guesses: RowGuesses, source: str) -> dict[str, Share]:
     """The logs of a user's function, weighted so that their totals are means over examples."""
     if logs is None:
         return {}
@@ -91,19 +88,19 @@ def log_shares(logs: Any, batch: Any, source: str) -> dict[str, Share]:
     mask = batch.mask if isinstance(batch, Masked) else None
     shares = {}
     for name, value in logs.items():
-        if not isinstance(name, str) or not isinstance(
-            value, jax.Array | np.ndarray | np.generic | float | int
-        ):
-            raise UsageError(
-                f"The logs of {source} must map names to numbers or arrays, but {name!r} does not."
-            )
-        shares[name] = share(value, mask if np.ndim(value) else None, count_rows(batch), f"the log {name!r}")
+        if not isinstance(name, str):
+            raise UsageError(f"The logs of {source} must map names to numbers, but {name!r} is not a name.")
+        what = f"The log {name!r} of {source}"
+        part = weighted(value, None, what)
+        if np.ndim(part.values):
+            part = weighted(part, mask, what)
+        shares[name] = share(part, batch, guesses, what)
     return shares
 
 
 def empty_totals(scores: Scores, metrics: Mapping[str, Any]) -> Totals:
     """The totals before any step, for scores with these names."""
-    zero = np.zeros((2, 2), np.float32)
+    zero = np.zeros((2, 2), sums.dtype())
     return Totals(
         steps=np.int32(0),
         losses=dict.fromkeys(scores.losses, zero),
@@ -158,7 +155,8 @@ def check_labels(bad_label: np.ndarray) -> None:
             raise DataError(
                 f"The label {label} is out of range: the model scores {classes} classes, so labels run from "
                 f"0 to {classes - 1}. Renumber the labels or widen the model's last layer. To skip entries, "
-                "give them weight 0; if the targets are not classes, make them floats."
+                "give them weight 0. If your loss skips them itself, or the targets are not classes, give the "
+                "Trainer check_labels=False."
             )
 
 

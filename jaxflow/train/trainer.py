@@ -1,6 +1,6 @@
 """`Trainer`: an optimiser, a loss and metrics, with the programs compiled from them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,32 +11,40 @@ import optax
 from jaxflow.core.device import is_traced, strong, to_device
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.keys import fold, jax_key, seed_words
-from jaxflow.data.identity import check_no_leak, program_identity
+from jaxflow.data.identity import program_identity
+from jaxflow.train import sums
 from jaxflow.train.callbacks.callback import Callback, Hooks
 from jaxflow.train.checkpoint import Checkpoint
-from jaxflow.train.cursor import as_batches, as_validation_batches, for_one_pass
-from jaxflow.train.evaluation import Evaluated, Evaluation
-from jaxflow.train.losses import class_weight_table, score_loss, score_objective
+from jaxflow.train.cursor import as_batches, for_one_pass
+from jaxflow.train.evaluation import Evaluated, Evaluation, Validation, validation
+from jaxflow.train.gradient import Gradient, LossOfModel, differentiate
+from jaxflow.train.losses import Objective, Scored, Scorer, class_weight_table
+from jaxflow.train.metrics.labels import ClassMetric, SkippingBadLabels
 from jaxflow.train.model import Model
+from jaxflow.train.optimizer import Optimizer
 from jaxflow.train.parallel import Placement
 from jaxflow.train.program import Program
 from jaxflow.train.progress import Progress
 from jaxflow.train.state import Run, TrainState
 from jaxflow.train.totals import Scores, Totals, add_scores, check_labels, results
 from jaxflow.train.training import Job, Settings, Training, seed_number
+from jaxflow.train.weights import hides_nan, warn_of_nan_params, without_gaps
 
 
 class Trainer:
     """Trains and evaluates models. It holds the compiled programs, so a second `fit` compiles nothing.
 
     Args:
-        optimizer: Any optax optimiser.
+        optimizer: An optax optimiser. docs/training.md lists the few that need a step of one's own.
         loss: `loss(outputs, targets)`, unreduced as optax's are, for batches `(x, y)` or
             `(x, y, weight)`. For a model with several outputs, a dict or tuple of them, which are added.
         metrics: A dict of `jf.metrics`, or of anything with `init`, `update` and `result`.
         objective: In place of `loss`, for any batch:
-            `objective(model, batch, *, key, step, training) -> (loss, model, logs)`.
+            `objective(model, batch, *, key, step, training) -> (loss, model, logs)`. The loss and each log
+            may be `jf.Weighted`.
         ema: The decay, such as 0.999, of an average of the weights, which validation then uses.
+        check_labels: Whether a label outside the classes is an error. Give False if the loss masks such
+            labels itself; the metrics of classes then skip them.
 
     >>> model = jf.Model(lambda w, x: w * x, jnp.float32(0))
     >>> trainer = jf.Trainer(optax.sgd(0.1), optax.squared_error)
@@ -52,13 +60,21 @@ class Trainer:
         loss: Any = None,
         metrics: Mapping[str, Any] | None = None,
         *,
-        objective: Callable[..., tuple[Any, Model, Any]] | None = None,
+        objective: Objective | None = None,
         ema: float | None = None,
+        check_labels: bool = True,
     ) -> None:
-        _check_arguments(optimizer, loss, metrics, objective, ema)
-        self._optimizer = optax.with_extra_args_support(optimizer)
-        self._loss, self._objective, self._ema = loss, objective, ema
-        self._metrics = dict(metrics or {})
+        self._optimizer = Optimizer(optimizer)
+        _check_arguments(loss, metrics, objective, ema)
+        self._objective, self._ema = objective, ema
+        self._metrics = {
+            name: SkippingBadLabels(metric)
+            if isinstance(metric, ClassMetric) and not check_labels
+            else metric
+            for name, metric in (metrics or {}).items()
+        }
+        self._training_scorer = Scorer(loss, objective, self._metrics, check_labels, training=True)
+        self._testing_scorer = Scorer(loss, objective, self._metrics, check_labels, training=False)
         self._training = Program(self._train_step, self._metrics)
         self._testing = Program(self._test_step, self._metrics)
         self._identities: dict[Any, tuple[Any, Any]] = {}
@@ -76,6 +92,7 @@ class Trainer:
         initial_epoch: int | None = None,
         validation_data: Any = None,
         validation_steps: int | None = None,
+        allow_overlap: bool = False,
         class_weight: Mapping[int, float] | None = None,
         callbacks: Iterable[Callback] = (),
         checkpoint: Checkpoint | None = None,
@@ -96,6 +113,7 @@ class Trainer:
             initial_epoch: The number of the first epoch. The state's, else 0, by default.
             validation_data: Evaluated after each epoch, and logged with the prefix `val_`.
             validation_steps: Evaluate only its first so many batches.
+            allow_overlap: Skip the check that refuses validation data whose rows may be trained on.
             class_weight: `{label: weight}`, applied to the training loss. Other labels weigh 1.
             callbacks: See `jf.callbacks`.
             checkpoint: Where to save, and to resume from.
@@ -104,11 +122,14 @@ class Trainer:
             verbose: 0 for silence, 1 for a bar, 2 for lines; "auto" is a bar on a terminal.
         """
         batches, table = as_batches(data, batch_size, shuffle), self._class_weights(class_weight)
-        check = self._validation(batches, validation_data, batch_size, validation_steps, self._testing)
+        check = validation(
+            self._testing, batches, validation_data, batch_size, validation_steps, allow_overlap
+        )
         job = Job(
             self._training,
             fixed=lambda seed, epoch: table,
-            validate=(lambda run: check.validate(_test_inputs(run.stepper.state), run)) if check else None,
+            validation=Validation(check, _test_inputs) if check else None,
+            params=lambda state: state.model.params,
             describe=lambda state, batch: self._describe(state, batch, table),
         )
         settings = Settings(
@@ -155,16 +176,20 @@ class Trainer:
         with jax.transfer_guard("allow"):
             model = jax.tree.map(lambda leaf: strong(jnp.asarray(leaf)), model)
             wide = jax.tree.map(lambda p: p.astype(jnp.promote_types(p.dtype, jnp.float32)), model.params)
+            opt_state = self._optimizer.init(model.params)
+            averages = (
+                self._ema is not None or self._optimizer.scored_params(opt_state, model.params) is not None
+            )
             return TrainState(
                 model=model,
-                opt_state=self._optimizer.init(model.params),
+                opt_state=opt_state,
                 step=jax.device_put(np.int32(0)),
                 epoch=jax.device_put(np.int32(0)),
                 seed=jnp.asarray(seed_words(seed))
                 if is_traced(seed)
                 else jax.device_put(np.array(seed_words(seed))),
                 lr_scale=jax.device_put(np.float32(1)),
-                ema=None if self._ema is None else wide,
+                ema=wide if averages else None,
             )
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
@@ -175,21 +200,25 @@ class Trainer:
         if not isinstance(state, TrainState):
             raise UsageError("step takes a state, not a model.\n    first call:  state = trainer.init(model)")
         state, scores = self._train_step(state, to_device(batch, "The batch"), None, None)
-        return state, results(add_scores(None, scores, self._metrics), self._metrics)
+        logs = results(add_scores(None, scores, self._metrics), self._metrics)
+        if not is_traced((state, logs)) and np.isfinite(logs["loss"]):
+            warn_of_nan_params(state.model.params)
+        return state, logs
 
     def gradients(self, model: Model | TrainState, batch: Any) -> Any:
         """The gradient of the training loss, shaped like `model.params`.
 
         Given a state, it is the gradient that the next `step` would use; given a model, the first.
+        For complex parameters it is the conjugate of `jax.grad`'s, which is what optax expects.
         """
         model, step, seed = (
             (model.model, model.step, model.seed) if isinstance(model, TrainState) else (_test_inputs(model))
         )
-        loss = self._loss_of(model, to_device(batch, "The batch"), step, seed, None)
-        gradients, (_, scores) = jax.grad(loss, has_aux=True)(model.params)
+        found = self._differentiate(model, to_device(batch, "The batch"), step, seed, None)
+        scores = found.scored.scores
         if scores.bad_label is not None and not is_traced(scores.bad_label):
             check_labels(jax.device_get(scores.bad_label))
-        return gradients
+        return found.params
 
     def test_step(self, model: Model | TrainState, batch: Any, totals: Totals | None = None) -> Totals:
         """`totals` with one more batch scored, in inference mode. Read them with `result`."""
@@ -203,37 +232,34 @@ class Trainer:
             raise UsageError(f"result takes what test_step returned, not {type(totals).__name__}.")
         return results(totals, self._metrics)
 
-    def _score(self, model: Model, batch: Any, key: Any, step: Any, training: bool, table: Any) -> Any:
-        if self._objective is not None:
-            return score_objective(self._objective, self._metrics, model, batch, key, training, step)
-        return score_loss(self._loss, self._metrics, model, batch, key, training, table)
-
-    def _loss_of(self, model: Model, batch: Any, step: Any, seed: Any, table: Any) -> Callable[[Any], Any]:
+    def _loss_of(self, batch: Any, step: Any, seed: Any, table: Any) -> LossOfModel:
         key = jax_key(fold((seed[0], seed[1]), "train", step))
 
-        def loss(params: Any) -> Any:
-            updated, scores = self._score(model.replace(params=params), batch, key, step, True, table)
-            return sum(part.mean for part in scores.losses.values()), (updated.state, scores)
+        def loss(model: Model) -> tuple[Any, Scored]:
+            scored = self._training_scorer(model, batch, key, step, table)
+            return sum(part.mean for part in scored.scores.losses.values()), scored
 
         return loss
 
-    def _update(self, gradients: Any, opt_state: Any, params: Any, value: Any, value_fn: Any) -> Any:
-        # Line searches and Polyak steps need the last three; other optimisers ignore them.
-        return self._optimizer.update(
-            gradients, opt_state, params, value=value, grad=gradients, value_fn=value_fn
-        )
+    def _differentiate(self, model: Model, batch: Any, step: Any, seed: Any, table: Any) -> Gradient:
+        batch = without_gaps(batch, has_targets=self._objective is None)
+        return differentiate(self._loss_of(batch, step, seed, table), model)
 
     def _train_step(self, state: TrainState, batch: Any, index: Any, table: Any) -> tuple[TrainState, Scores]:
-        params = state.model.params
-        loss = self._loss_of(state.model, batch, state.step, state.seed, table)
-        (value, (model_state, scores)), gradients = jax.value_and_grad(loss, has_aux=True)(params)
-        updates, opt_state = self._update(gradients, state.opt_state, params, value, lambda p: loss(p)[0])
-        updates = jax.tree.map(lambda update: update * state.lr_scale.astype(update.dtype), updates)
-        params, ema = optax.apply_updates(params, updates), state.ema
-        if self._ema is not None:
-            rate = 1 - self._ema
-            ema = jax.tree.map(lambda mean, param: mean + rate * (param - mean), ema, params)
-        model = state.model.replace(params=params, state=model_state)
+        found = self._differentiate(state.model, batch, state.step, state.seed, table)
+        params, opt_state = self._optimizer.step(
+            found.params, state.opt_state, state.model.params, found.value, found.loss, state.lr_scale
+        )
+        model = found.updated(params)
+        scored = self._optimizer.scored_params(opt_state, model.params)
+        if self._ema is None:
+            ema = None if scored is None else optax.tree.cast_like(scored, state.ema)
+        else:
+            rate, latest = 1 - self._ema, model.params if scored is None else scored
+            ema = jax.tree.map(lambda mean, param: mean + rate * (param - mean), state.ema, latest)
+        scores = found.scored.scores
+        if (hidden := hides_nan(found.scored.weighted)) is not None:
+            scores = scores._replace(hid_nan=hidden & jnp.isfinite(found.value))
         return TrainState(
             model, opt_state, state.step + 1, state.epoch, state.seed, state.lr_scale, ema
         ), scores
@@ -241,7 +267,7 @@ class Trainer:
     def _test_step(self, nothing: Any, batch: Any, index: Any, inputs: Any) -> tuple[Any, Scores]:
         model, step, seed = inputs
         key = jax_key(fold((seed[0], seed[1]), "test", index))
-        return nothing, self._score(model, batch, key, step, False, None)[1]
+        return nothing, self._testing_scorer(model, batch, key, step).scores
 
     def _start(self, model: Model | TrainState) -> TrainState:
         if not isinstance(model, TrainState):
@@ -259,27 +285,17 @@ class Trainer:
             raise ArgumentError("class_weight needs a loss=. An objective applies its own weights.")
         return class_weight_table(class_weight)
 
-    def _validation(
-        self, train: Any, data: Any, batch_size: int | None, steps: int | None, program: Program
-    ) -> Evaluation | None:
-        if data is None:
-            return None
-        batches = as_validation_batches(data, train, batch_size)
-        check_no_leak(train, batches)
-        return Evaluation(program, batches, steps, 0, "validation_data", "validation_steps")
-
     def _describe(self, state: TrainState, batch: Any, table: Any) -> dict[str, dict[str, Any]]:
         """What a checkpoint records of this trainer, to tell when it is resumed by another."""
 
         def update(params: Any, gradients: Any) -> Any:
             opt_state = self._optimizer.init(params)
-            return self._update(gradients, opt_state, params, jnp.float32(1), optax.tree.sum)
+            return self._optimizer.update(gradients, opt_state, params, jnp.float32(1), optax.tree.sum)
 
         def score(model: Model, batch: Any, step: Any) -> Any:
-            value, (model_state, scores) = self._loss_of(model, batch, step, np.zeros(2, np.uint32), None)(
-                model.params
-            )
-            return value, model_state, add_scores(None, scores, self._metrics)
+            with sums.in_float32():
+                value, scored = self._loss_of(batch, step, np.zeros(2, np.uint32), None)(model)
+                return value, scored.model.state, add_scores(None, scored.scores, self._metrics)
 
         leaves, structure = jax.tree.flatten((state, batch))
         params, shapes = state.model.params, (structure, *leaves)
@@ -289,7 +305,7 @@ class Trainer:
                 program_identity(score, state.model, batch, state.step),
             )
         optimizer, step = self._identities[shapes]
-        weights = None if table is None else table.tolist()
+        weights = None if table is None else table.astype(np.float32).tolist()
         return {
             "optimizer": {"ema": self._ema and float(self._ema), "program": optimizer},
             "step": {"metrics": sorted(self._metrics), "class_weight": weights, "program": step},
@@ -314,11 +330,7 @@ def _check_model(model: Any) -> None:
         raise UsageError(f"A Trainer takes a jf.Model, not {type(model).__name__}. {hint}")
 
 
-def _check_arguments(optimizer: Any, loss: Any, metrics: Any, objective: Any, ema: Any) -> None:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise UsageError(
-            f"optimizer must be an optax optimiser, such as optax.adam(1e-3), not {optimizer!r}."
-        )
+def _check_arguments(loss: Any, metrics: Any, objective: Any, ema: Any) -> None:
     if (loss is None) == (objective is None):
         raise ArgumentError("Give a Trainer either a loss or an objective.")
     given = objective if loss is None else loss

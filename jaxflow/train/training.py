@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -13,17 +13,18 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.keys import seed_words
 from jaxflow.data.dataset import Dataset
-from jaxflow.train.callbacks.callback import Hooks
+from jaxflow.train.callbacks.callback import Figures, Hooks
 from jaxflow.train.checkpoint import as_checkpoint
 from jaxflow.train.cursor import Cursor
 from jaxflow.train.interrupts import Interrupts
 from jaxflow.train.leaves import outline_difference, outline_of
 from jaxflow.train.parallel import Placement
-from jaxflow.train.program import MAX_STEPS, Program
+from jaxflow.train.program import MAX_STEPS, Outline, Program
 from jaxflow.train.progress import Progress
 from jaxflow.train.resume import Describe, Resumer
 from jaxflow.train.state import Run, TrainState
 from jaxflow.train.stepper import Stepper
+from jaxflow.train.weights import warn_of_nan_params
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +42,23 @@ class Settings:
     verbose: int | str = "auto"
 
 
+class Validates(Protocol):
+    """What scores the state after each epoch."""
+
+    def rehearse(self, training: "Training") -> dict[str, int] | None:
+        """Raise what can be foreseen. Return the names of the figures with their ranks, if they are known."""
+
+    def run(self, training: "Training") -> dict[str, Any]: ...
+
+
 @dataclass(frozen=True)
 class Job:
     """What differs between `fit`, `loop` and `sweep`."""
 
     program: Program
     fixed: Callable[[int, int], Any]  # (seed, epoch) -> what each step of that epoch is given
-    validate: Callable[["Training"], dict[str, Any]] | None = None
+    validation: Validates | None = None
+    params: Callable[[Any], Any] | None = None  # state -> the parameters that an optimiser trains
     describe: Describe | None = None
     cursor: Callable[..., Cursor] = Cursor
 
@@ -83,6 +94,8 @@ class Training:
         self.stepper = Stepper(
             job.program, self.place, self.hooks, "train", self.place.put(state), self.chunk
         )
+        self.stepper.on_prepared = self._rehearse
+        self.looks_for_nan = job.params is not None
         runs_on = self.steps_per_epoch is not None
         self.cursor = job.cursor(data, self.seed, self.chunk or MAX_STEPS, self.place.mesh, runs_on)
         self.resumer: Resumer | None = None
@@ -150,6 +163,13 @@ class Training:
     def _fixed(self) -> Any:
         return self.place.put(self.job.fixed(self.seed, self.epoch))
 
+    def _rehearse(self, outline: Outline) -> None:
+        """Raise before the first step what would be raised at the end of the first epoch."""
+        figures = self.job.program.figures(outline.totals)
+        validated = {} if self.job.validation is None else self.job.validation.rehearse(self)
+        figures |= {f"val_{name}": rank for name, rank in (validated or {}).items()}
+        self.hooks.rehearse(Figures(figures, validation_unknown=validated is None))
+
     def _seek(self, exactly: bool) -> None:
         """Go to where the checkpoint or the state left the data. A state may have been given other data."""
         if self.position is not None:
@@ -192,8 +212,8 @@ class Training:
     def _end_epoch(self) -> None:
         stepper = self.stepper
         logs = self.job.program.result(stepper.totals)
-        if self.job.validate is not None:
-            logs |= {f"val_{name}": value for name, value in self.job.validate(self).items()}
+        self._look_for_nan(logs)
+        logs |= {f"val_{name}": value for name, value in self._validate().items()}
         if isinstance(stepper.state, TrainState):
             stepper.state = stepper.state.replace(epoch=self.place.put(np.int32(self.epoch + 1)))
         self.progress.end(stepper.steps, logs)
@@ -202,6 +222,24 @@ class Training:
             self.history.setdefault(name, []).append(_plain(value))
         self.epoch, self.steps_before = self.epoch + 1, self.step
         stepper.reset()
+
+    def _validate(self) -> dict[str, Any]:
+        try:
+            return {} if self.job.validation is None else self.job.validation.run(self)
+        except Exception:
+            # The epoch's steps are sound, so keep them. Saving needs every process, and others may not fail.
+            if self.resumer and not self.place.shared and not self.hooks.stopped:
+                self._save_steps()
+                self.resumer.wait()
+            raise
+
+    def _look_for_nan(self, logs: dict[str, Any]) -> None:
+        """NaN parameters show in the next step's loss, but not why; and the last step has no next."""
+        if self.job.params is None or not self.looks_for_nan:
+            return
+        is_last = self.epoch + 1 == self.epochs or self.hooks.stopped
+        if self.stepper.hid_nan or (is_last and np.isfinite(logs["loss"]).all()):
+            self.looks_for_nan = not warn_of_nan_params(self.job.params(self.stepper.state))
 
     def _between_chunks(self) -> int | None:
         if self.resumer is None:

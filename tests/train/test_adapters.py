@@ -7,8 +7,10 @@ import numpy as np
 import optax
 import pytest
 from flax import linen
+from flax.training.train_state import TrainState
 
 import jaxflow as jf
+from tests.train.cases import assert_close
 
 KEY = jax.random.key(0)
 X = (np.random.default_rng(0).normal(size=(64, 4)) + 3).astype("f4")
@@ -224,3 +226,49 @@ def test_linen_mode_as_an_attribute():
 def test_misuse_is_explained(misuse, message):
     with pytest.raises(jf.UsageError, match=message):
         misuse()
+
+
+def test_linen_modules_that_infer_their_mode():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.BatchNorm(use_running_average=not self.is_mutable_collection("batch_stats"))(x)
+            return linen.Dropout(0.5, deterministic=not self.has_rng("dropout"))(x)
+
+    variables = Net().init(KEY, X)
+    model = jf.Model.from_flax(Net(), variables)
+    np.testing.assert_allclose(model.predict(X), Net().apply(variables, X), atol=1e-6)
+    outputs, trained = train_call(model, KEY)
+    assert (outputs == 0).any()
+    np.testing.assert_allclose(trained.state["batch_stats"]["BatchNorm_0"]["mean"], X.mean(0) / 100, 1e-4)
+
+
+def test_linen_inference_gets_the_streams_and_collections_that_it_demands():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            self.variable("counts", "calls", jnp.zeros, ()).value += 1
+            x = linen.BatchNorm(use_running_average=not self.is_mutable_collection("batch_stats"))(x)
+            return x, jax.random.normal(self.make_rng("noise"), x.shape)
+
+    outputs, noise = jf.Model.from_flax(Net(), Net().init(KEY, X))(X)
+    np.testing.assert_allclose(outputs, X, 1e-4)
+    assert 0.8 < noise.std() < 1.2
+    stuck = linen.Sequential([linen.BatchNorm(use_running_average=False)])
+    with pytest.warns(UserWarning, match="each batch's statistics"):
+        jf.Model.from_flax(stuck, stuck.init(KEY, X))(X)
+
+
+@pytest.mark.parametrize("as_params", [False, True])
+def test_float8_scales_are_overwritten_with_their_gradient(as_params):
+    module = linen.Dense(4, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+    variables = module.init(KEY, X)
+    model = jf.Model(module.apply, variables) if as_params else jf.Model.from_flax(module, variables)
+    run = jf.Trainer(optax.sgd(0.01), optax.squared_error).fit(model, (X, X), shuffle=False, verbose=0)
+    state = TrainState.create(apply_fn=None, params=variables, tx=optax.sgd(0.01))
+    gradient = jax.jit(
+        jax.grad(lambda variables, x: optax.squared_error(module.apply(variables, x), x).mean())
+    )
+    for x in (X[:32], X[32:]):
+        state = state.apply_gradients(grads=gradient(state.params, x))
+    assert_close(run.model.params if as_params else run.model.unwrap(), state.params)

@@ -90,6 +90,16 @@ def test_callbacks_and_checkpoints_are_each_runs_own(tmp_path):
         jf.sweep(make, DATA, callbacks=callbacks(0, 0), **options)
 
 
+def test_no_program_grows_with_the_runs(caplog):
+    def most_arrays(seeds):
+        caplog.clear()
+        with jax.log_compiles():
+            jf.sweep(make, blobs(8), seeds=range(seeds), verbose=0)
+        return max(line.count("ShapedArray") for line in caplog.messages if line.startswith("Compiling"))
+
+    assert 0 < most_arrays(13) == most_arrays(2)
+
+
 def sized(seed, width):
     return jf.Trainer(optax.sgd(0.1), cross_entropy), jf.models.mlp([4, width, 3], seed=seed)
 

@@ -1,12 +1,24 @@
 """The base of all callbacks, and the calling of their hooks."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxflow.core.errors import UsageError
 from jaxflow.train.state import TrainState
 
 Logs = dict[str, Any]
+
+
+@dataclass
+class Figures:
+    """What an epoch's logs will hold: each name with its number of axes."""
+
+    ranks: dict[str, int]
+    validation_unknown: bool = False  # any name that starts with `val_` may appear
+
+    def may_gain(self, name: str) -> bool:
+        return self.validation_unknown and name.startswith("val_")
 
 
 class Host(Protocol):
@@ -111,6 +123,9 @@ class Callback:
     def _wants(self, hook: str) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(Callback, hook)
 
+    def _rehearse(self, figures: Figures) -> None:
+        """Before the first step, raise if `on_epoch_end` would, and add the figures that it logs."""
+
     def _on_divergence(self) -> None:
         """Called, if `_halts` is set, once a step's loss has stopped the run."""
 
@@ -155,6 +170,15 @@ class Hooks:
         hooks = (f"on_{phase}_batch_begin", f"on_{phase}_batch_end")
         return any(callback._wants(hook) for callback in self.callbacks for hook in hooks)
 
+    def rehearse(self, figures: Figures) -> None:
+        """Let the callbacks check the figures to come, up to the first that may add some of its own."""
+        if any(_is_users(callback, "on_test_end") for callback in self.callbacks):
+            figures.validation_unknown = True
+        for callback in self.callbacks:
+            if _is_users(callback, "on_epoch_end"):
+                return
+            callback._rehearse(figures)
+
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
             state = getattr(callback, hook)(*arguments)
@@ -165,3 +189,8 @@ class Hooks:
         """Each callback under its class's name and its number among those of that class."""
         kinds = [type(callback).__name__ for callback in self.callbacks]
         return {f"{kind}.{kinds[:n].count(kind)}": self.callbacks[n] for n, kind in enumerate(kinds)}
+
+
+def _is_users(callback: Callback, hook: str) -> bool:
+    module = getattr(getattr(callback, hook), "__module__", None) or ""
+    return module.rpartition(".")[0] != __package__

@@ -12,7 +12,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.storage import load_arrays, save_arrays
-from jaxflow.train.callbacks.callback import Callback, Logs
+from jaxflow.train.callbacks.callback import Callback, Figures, Logs
 from jaxflow.train.leaves import from_named, named_leaves, outline_difference, outline_of
 from jaxflow.train.state import TrainState
 
@@ -51,13 +51,21 @@ class _Monitor(Callback):
         self.best_epoch: int | None = None
         self.wait = 0
 
-    def _improves(self, epoch: int, logs: Logs) -> bool:
-        if self.monitor not in logs or np.ndim(logs[self.monitor]):
-            hint = " Give fit validation_data=." if self.monitor.removeprefix("val_") in logs else ""
-            names = [name for name, value in logs.items() if not np.ndim(value)]
+    def _rehearse(self, figures: Figures) -> None:
+        if not figures.may_gain(self.monitor):
+            self._check(figures.ranks)
+
+    def _check(self, ranks: dict[str, int]) -> None:
+        if ranks.get(self.monitor) != 0:
+            lacks_validation = self.monitor not in ranks and self.monitor.removeprefix("val_") in ranks
+            hint = " Give fit validation_data=." if lacks_validation else ""
+            names = [name for name, rank in ranks.items() if not rank]
             raise ArgumentError(
                 f"{type(self).__name__} monitors {self.monitor!r}, but there are only {names}.{hint}"
             )
+
+    def _improves(self, epoch: int, logs: Logs) -> bool:
+        self._check({name: np.ndim(value) for name, value in logs.items()})
         value = float(logs[self.monitor])
         if (self.best - value if self.mode == "min" else value - self.best) > self.min_delta:
             self.best, self.best_epoch, self.wait = value, epoch, 0
@@ -104,7 +112,11 @@ class EarlyStopping(_Monitor):
         if self._weights is None:
             return None
         state = self.state
-        best = jax.tree.structure(_weights(state)).unflatten(self._weights)
+        structure, weights = jax.tree.structure(_weights(state)), self._weights
+        if isinstance(state, TrainState):
+            # A checkpoint may be from before the run had averaged weights, which start as the parameters.
+            weights = (weights + weights)[: structure.num_leaves]
+        best = structure.unflatten(weights)
         return state.replace(model=best[0], ema=best[1]) if isinstance(state, TrainState) else best
 
     def get_state(self) -> Any:
@@ -174,6 +186,10 @@ class ReduceLROnPlateau(_Monitor):
         super()._reset()
         self.cooling = 0
 
+    def _rehearse(self, figures: Figures) -> None:
+        figures.ranks["lr_scale"] = 0
+        super()._rehearse(figures)
+
 
 class ModelCheckpoint(_Monitor):
     """Save the model's weights after each epoch or, with `save_best_only`, when `monitor` improves.
@@ -198,13 +214,7 @@ class ModelCheckpoint(_Monitor):
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self.save_best_only and not self._improves(epoch, logs):
             return
-        try:
-            path = Path(self.filepath.format_map(logs | {"epoch": epoch + 1}))
-        except (KeyError, IndexError, ValueError) as error:
-            raise ArgumentError(
-                f"Cannot fill in {self.filepath} from epoch and {list(logs)}: {error!r}."
-            ) from None
-        model = self.model
+        path, model = self._path(epoch, logs), self.model
         arrays = jax.device_get(named_leaves(model, "model"))
         if self._attached().is_leader:
             with file_errors(path, "write"):
@@ -219,6 +229,21 @@ class ModelCheckpoint(_Monitor):
         if difference := outline_difference(stored.info["outline"], outline_of(model, "model")):
             raise StateError(f"{filepath} holds the weights of another model: {difference}")
         return jax.device_put(from_named(model, stored.arrays, "model"))
+
+    def _path(self, epoch: int, logs: Logs) -> Path:
+        try:
+            return Path(self.filepath.format_map(logs | {"epoch": epoch + 1}))
+        except (KeyError, IndexError, ValueError) as error:
+            raise ArgumentError(
+                f"Cannot fill in {self.filepath} from epoch and {list(logs)}: {error!r}."
+            ) from None
+
+    def _rehearse(self, figures: Figures) -> None:
+        if self.save_best_only:
+            super()._rehearse(figures)
+        # With "[", the path picks from an array, whose shape is not known yet.
+        if "[" not in self.filepath and not (figures.validation_unknown and "{val_" in self.filepath):
+            self._path(0, dict.fromkeys(figures.ranks, 0.0))
 
 
 class TerminateOnNaN(Callback):

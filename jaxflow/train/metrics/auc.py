@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
+from jaxflow.train import sums
 from jaxflow.train.metrics.labels import ClassMetric, Counts, Examples, histogram
 from jaxflow.train.metrics.metric import accumulate, ratio
 
@@ -41,7 +42,7 @@ class AUC(ClassMetric):
                 f"AUC is for two classes, but the outputs score {examples.classes}. Give it the score of "
                 "one class, and targets that say whether each example is of that class."
             )
-        z = examples.scores.astype(jnp.float32)
+        z = examples.scores.astype(sums.dtype())
         if self.from_logits:
             z = z if examples.binary else z[..., 1] - z[..., 0]
         else:

@@ -32,6 +32,7 @@ class Examples(NamedTuple):
     labels: jax.Array
     weight: jax.Array
     bad_label: jax.Array
+    valid: jax.Array
 
     @property
     def classes(self) -> int:
@@ -57,6 +58,9 @@ class ClassMetric(Metric):
     @abc.abstractmethod
     def _figure(self, counts: Any) -> Any:
         """The result, from the counts."""
+
+    def _rank(self) -> int:
+        return np.ndim(self._figure(np.ones(self._shape())))
 
     def init(self) -> Counts:
         return Counts(sums.zeros(self._shape()), jax.device_put(_NO_LABEL))
@@ -85,7 +89,8 @@ class ClassMetric(Metric):
         if label != _NO_LABEL:
             raise DataError(
                 f"{name} met the label {label:.9g}, which is out of range. With n scores an example, labels "
-                "are whole numbers from 0 to n - 1; with one score, 0 or 1. To skip rows, give them weight 0."
+                "are whole numbers from 0 to n - 1; with one score, 0 or 1. To skip rows, give them weight 0, "
+                "or give the Trainer check_labels=False."
             )
         return counts + 0 * counts.sum()
 
@@ -114,9 +119,32 @@ class ClassMetric(Metric):
         broken = jnp.isnan(scores) if binary else jnp.isnan(scores).any(-1)
         bad_label = jnp.where(counted & ~valid, given, _NO_LABEL).max(initial=_NO_LABEL)
         weight = jnp.where(counted & broken, jnp.nan, weight)
-        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, bad_label)
+        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, bad_label, valid)
+
+
+@dataclass(frozen=True)
+class SkippingBadLabels:
+    """`metric` over the entries whose labels are classes, for a loss that masks the others itself."""
+
+    metric: ClassMetric
+
+    def init(self) -> Counts:
+        return self.metric.init()
+
+    def update(self, state: Counts, outputs: Any, targets: Any, weight: Any = None) -> Counts:
+        scores, labels, spread = self.metric._arrays(outputs, targets, weight)
+        if jnp.issubdtype(labels.dtype, jnp.integer):
+            examples = self.metric._examples(scores, labels, spread)
+            weight = jnp.where(examples.valid, examples.weight, 0)
+        return self.metric.update(state, outputs, targets, weight)
+
+    def result(self, state: Counts) -> Any:
+        return self.metric.result(state)
+
+    def _rank(self) -> int:
+        return self.metric._rank()
 
 
 def histogram(size: int, cells: jax.Array, weight: jax.Array) -> jax.Array:
     """The total weight in each of `size` cells."""
-    return jnp.zeros(size, jnp.float32).at[cells].add(weight, mode="promise_in_bounds")
+    return jnp.zeros(size, sums.dtype()).at[cells].add(weight, mode="promise_in_bounds")

@@ -12,6 +12,7 @@ import numpy as np
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.padding import Padded
 from jaxflow.train import sums
+from jaxflow.train.totals import weighted
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def result(self, state: Any) -> Any:
-        """The figure: NumPy float64, or float32 under `jit`. With no examples it is NaN."""
+        """The figure: NumPy float64, or JAX's widest float under `jit`. With no examples it is NaN."""
+
+    def _rank(self) -> int:
+        """The number of axes of the figure."""
+        return 0
 
     def _pick(self, outputs: Any, targets: Any, weight: Any) -> tuple[Any, Any, Any]:
         if self.output is None:
@@ -74,10 +79,10 @@ class Metric(abc.ABC):
         return jnp.asarray(outputs), jnp.asarray(targets), weight
 
     def _spread(self, weight: Any, shape: tuple[int, ...]) -> jax.Array:
-        """A float32 weight for every entry of an array of `shape`."""
+        """A weight for every entry of an array of `shape`."""
         if weight is None:
-            return jnp.ones(shape, jnp.float32)
-        weight = jnp.asarray(weight, jnp.float32)
+            return jnp.ones(shape, sums.dtype())
+        weight = jnp.asarray(weight, sums.dtype())
         sizes = weight.shape
         while len(sizes) > len(shape) and sizes[-1] == 1:
             sizes = sizes[:-1]
@@ -123,7 +128,8 @@ class Mean(Average):
 
     def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
         outputs, targets, weight = self._pick(outputs, targets, weight)
-        values = jnp.asarray(self.fn(outputs, targets))
+        part = weighted(self.fn(outputs, targets), weight, "The result of Mean's function")
+        values, weight = jnp.asarray(part.values), part.weight
         if values.ndim == 0:
             raise DataError(
                 "Mean's function returned a scalar, and a mean of batch means is wrong when batches "
@@ -149,7 +155,7 @@ def accumulate(total: Any, summarise: Callable[..., jax.Array], *columns: jax.Ar
 
 def weighted_sum(values: jax.Array, weight: jax.Array) -> jax.Array:
     """The sum of `weight * values`, beside the sum of `weight`."""
-    return jnp.stack([jnp.where(weight != 0, weight * values.astype(jnp.float32), 0).sum(), weight.sum()])
+    return jnp.stack([jnp.where(weight != 0, weight * values.astype(sums.dtype()), 0).sum(), weight.sum()])
 
 
 def namespace(array: Any) -> Any:

@@ -13,16 +13,17 @@ from jaxflow.train.metrics.metric import Average, Metric, namespace, ratio
 
 
 def _errors(metric: Metric, outputs: Any, targets: Any, weight: Any) -> tuple[jax.Array, jax.Array, Any]:
-    """Outputs minus targets, the targets in the same shape, and the weight."""
+    """Outputs minus targets (its size, if complex), the targets in the same shape, and the weight."""
     outputs, targets, weight = metric._arrays(outputs, targets, weight)
     if outputs.shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*outputs.shape, 1):
         raise DataError(
             f"{type(metric).__name__}: outputs of shape {outputs.shape} do not match targets of shape "
             f"{targets.shape}. They may differ only by a last axis of size 1."
         )
-    dtype = jnp.result_type(outputs, targets, jnp.float32)
+    dtype = jnp.result_type(outputs, targets, sums.dtype())
     targets = targets.reshape(outputs.shape).astype(dtype)
-    return outputs.astype(dtype) - targets, targets, weight
+    errors = outputs.astype(dtype) - targets
+    return jnp.abs(errors) if jnp.iscomplexobj(errors) else errors, targets, weight
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class MeanAbsoluteError(Average):
 
 @dataclass(frozen=True)
 class RootMeanSquaredError(Average):
-    """The root of the mean of `(outputs - targets) ** 2` over all entries."""
+    """The root of the mean of `|outputs - targets| ** 2` over all entries."""
 
     def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
         errors, _, weight = _errors(self, outputs, targets, weight)
@@ -66,6 +67,10 @@ class R2Score(Metric):
 
     def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
         errors, targets, weight = _errors(self, outputs, targets, weight)
+        if jnp.iscomplexobj(targets):
+            raise DataError(
+                "R2Score takes real outputs and targets. For complex ones, use RootMeanSquaredError."
+            )
         columns = errors.shape[-1] if errors.ndim > 1 and self.num_outputs else 1
         if columns != (self.num_outputs or 1):
             raise DataError(
@@ -76,11 +81,11 @@ class R2Score(Metric):
         errors, targets = errors.reshape(-1, columns), targets.reshape(-1, columns)
 
         def total(values: Any) -> jax.Array:
-            return jnp.where(weight != 0, weight * values, 0).sum(0).astype(jnp.float32)
+            return jnp.where(weight != 0, weight * values, 0).sum(0).astype(sums.dtype())
 
         # Deviations are taken from a real target, so a large offset costs no precision.
         count = weight.sum(0)
-        pivot = jnp.where(weight != 0, targets, -jnp.inf).max(0, initial=-jnp.inf).astype(jnp.float32)
+        pivot = jnp.where(weight != 0, targets, -jnp.inf).max(0, initial=-jnp.inf).astype(sums.dtype())
         pivot = jnp.where(count != 0, pivot, 0)
         shifted = targets - pivot[None]
         offset = total(shifted) / jnp.where(count != 0, count, 1)

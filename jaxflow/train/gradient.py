@@ -1,0 +1,50 @@
+"""The gradient of a loss, and the variables that Flax updates through it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from optax import Params, Updates
+
+from jaxflow.train.losses import Scored
+from jaxflow.train.model import Model
+from jaxflow.train.optimizer import LossOfParams, ascent
+
+LossOfModel = Callable[[Model], tuple[jax.Array, Scored]]
+
+# Flax's float8 layers keep their scales in this collection, and return each one's next value as its gradient.
+_OVERWRITTEN = jax.tree_util.DictKey("_overwrite_with_gradient")
+
+
+class Gradient(NamedTuple):
+    """What one backward pass found."""
+
+    value: jax.Array
+    scored: Scored
+    params: Updates  # for the optimiser
+    overwritten: dict[Any, jax.Array]  # the next values of such variables, by path in the model
+    loss: LossOfParams  # for an optimiser that tries other parameters
+
+    def updated(self, params: Params) -> Model:
+        """The model after the step, given the optimiser's `params`."""
+        return _with_leaves(self.scored.model.replace(params=params), self.overwritten)
+
+
+def differentiate(loss: LossOfModel, model: Model) -> Gradient:
+    """The value and gradient of `loss` at `model`."""
+    marked = {path: leaf for path, leaf in jax.tree.leaves_with_path(model) if _OVERWRITTEN in path}
+
+    def at(params: Params, leaves: list[jax.Array]) -> tuple[jax.Array, Scored]:
+        return loss(_with_leaves(model.replace(params=params), dict(zip(marked, leaves, strict=True))))
+
+    leaves = list(map(jnp.asarray, marked.values()))
+    (value, scored), (gradients, nexts) = jax.value_and_grad(at, (0, 1), has_aux=True)(model.params, leaves)
+    # An objective may return a model with other parameters, but only its state is kept.
+    scored = scored._replace(model=model.replace(state=scored.model.state))
+    overwritten = dict(zip(marked, nexts, strict=True))
+    return Gradient(value, scored, ascent(gradients), overwritten, lambda params: at(params, leaves)[0])
+
+
+def _with_leaves(model: Model, leaves: dict[Any, jax.Array]) -> Model:
+    return jax.tree.map_with_path(leaves.get, model) if leaves else model
