@@ -55,6 +55,18 @@ def _updated(old: Any, new: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: values[path], old)
 
 
+def _methods(classes: Iterable[type]) -> list[Any]:
+    bases = dict.fromkeys(base for kind in classes for base in kind.__mro__)
+    own = (
+        base
+        for base in bases
+        if base.__module__.partition(".")[0] not in ("flax", "equinox", "jax", "builtins")
+    )
+    members = (inspect.getattr_static(base, name) for base in own for name in vars(base))
+    # Equinox wraps each method in an object that keeps it as `method`.
+    return [each for each in (getattr(m, "method", m) for m in members) if inspect.isfunction(each)]
+
+
 def flax_parts(module: Any, variables: Any, call: Call) -> Parts:
     """The function, parameters and state of an NNX or Linen module."""
     # Linen comes first: it imports on JAX releases that NNX has not caught up with.
@@ -78,7 +90,8 @@ def _nnx_parts(module: Any, variables: Any, call: Call) -> Parts:
     graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
     leaves, layout = jax.tree.flatten(streams)
     shapes = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)) for leaf in leaves)
-    return _NNX(graph, layout, shapes, call), _copy(params), _copy(state)
+    classes = tuple({type(node): None for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)})
+    return _NNX(graph, layout, shapes, call, classes), _copy(params), _copy(state)
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,7 @@ class _NNX:
     stream_layout: Any = field(hash=False)
     stream_shapes: tuple[tuple[tuple[int, ...], bool], ...]
     call: Call
+    classes: tuple[type, ...]
 
     def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
         nnx = import_extra("flax.nnx", "flax")
@@ -100,6 +114,9 @@ class _NNX:
             streams = {"rngs": nnx.Rngs(key)} if "rngs" in names else {}
             outputs = module(x, **_modes(names, training), **streams)
         return outputs, _updated(state, nnx.state(module)) if training else state
+
+    def user_functions(self) -> list[Any]:
+        return [self.call, *_methods(self.classes)]
 
     def unwrap(self, params: Any, state: Any, key: Any = None) -> Any:
         key = jax.random.key(0) if key is None else key
@@ -137,6 +154,14 @@ class _Linen:
             return _with_the_least(apply, streams, list(state)), state
         outputs, changed = apply(streams, list(state))
         return outputs, _updated(state, changed)
+
+    def user_functions(self) -> list[Any]:
+        linen, parts = import_extra("flax.linen", "flax"), [self.module]
+        for part in parts:
+            if isinstance(part, linen.Module):
+                names = (item.name for item in dataclasses.fields(part) if item.name != "parent")
+                parts += jax.tree.leaves([getattr(part, name, None) for name in names])
+        return [self.call, *filter(callable, parts), *_methods(map(type, parts))]
 
     def unwrap(self, params: Any, state: Any) -> Any:
         return _copy({"params": params, **state})
@@ -230,6 +255,13 @@ class _Equinox:
     def unwrap(self, params: Any, state: Any) -> Any:
         module = self._module(params, state)
         return module if state["state"] is None else (module, _copy(state["state"]))
+
+    def user_functions(self) -> list[Any]:
+        nodes = [self.layout]
+        for node in nodes:
+            nodes += node.children()
+        classes = (data[0] for node in nodes if (data := node.node_data()))
+        return [self.call, *self.static, *_methods(classes)]
 
     def _module(self, params: Any, state: Any) -> Any:
         static = self.layout.unflatten(self.static)

@@ -70,7 +70,7 @@ def loop(
         return {"step": {"program": program}}
 
     job = Job(
-        Program(scored, {}),
+        Program(scored, {}, [step]),
         fixed=lambda seed, epoch: np.array(run_key(seed, epoch)),
         validation=_OwnValidation(validate) if validate else None,
         describe=describe,
@@ -100,6 +100,8 @@ class _OwnValidation:
 
     def run(self, training: Training) -> dict[str, Any]:
         logs = self.function(training.copy_state())
+        if training.epoch + 1 < training.epochs:
+            training.job.program.check_current(training.stepper.state, None)
         if not isinstance(logs, Mapping):
             raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
         return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(dict(logs)).items()}

@@ -19,6 +19,9 @@ class _Stateless:
     def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
         return self.apply(params, x), state
 
+    def user_functions(self) -> list[Any]:
+        return [self.apply]
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class Model:
@@ -141,6 +144,11 @@ class Model:
         from jaxflow.train.predict import predict
 
         return predict(self, data, batch_size, steps, seed, callbacks)
+
+    def _user_functions(self) -> list[Any]:
+        """The code that a call runs, and so the way to the variables that it reads."""
+        forward = self._forward
+        return forward.user_functions() if hasattr(forward, "user_functions") else [forward]
 
     def __repr__(self) -> str:
         def count(tree: Any) -> int:

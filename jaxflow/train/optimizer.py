@@ -1,6 +1,8 @@
 """An optax optimiser as a `Trainer` uses it, with what the unusual ones expect of their loop."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from types import CellType
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +35,14 @@ class Optimizer:
             optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
         self._looks_ahead = getattr(optimizer.init, "__module__", None) == optax.lookahead.__module__
         self._optax = optax.with_extra_args_support(optimizer)
+
+    def user_functions(self) -> list[Any]:
+        """The functions that the optimiser is made of, among them any schedule."""
+        found: list[Any] = [self._optax.update]
+        for function in found:
+            held = _unpacked(_held_by(function))
+            found += [each for each in held if callable(each) and not any(each is seen for seen in found)]
+        return found
 
     def init(self, params: Params) -> OptState:
         if self._looks_ahead:
@@ -122,6 +132,24 @@ class Optimizer:
 def ascent(gradients: Updates) -> Updates:
     """The direction in which the loss rises, which for a complex parameter is the conjugate of `jax.grad`."""
     return jax.tree.map(lambda leaf: leaf.conj() if jnp.iscomplexobj(leaf) else leaf, gradients)
+
+
+def _held_by(function: Any) -> list[Any]:
+    """What one of optax's functions or methods was built from."""
+    if inspect.ismethod(function):
+        return list(getattr(function.__self__, "__dict__", {}).values())
+    if inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("optax"):
+        return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    return []
+
+
+def _unpacked(value: Any) -> Iterator[Any]:
+    """The items of nested containers. Unlike a pytree's, a dict's keys need not be sortable."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _unpacked(item)
+    else:
+        yield value
 
 
 def _find(state: OptState, kind: type) -> list[Any]:

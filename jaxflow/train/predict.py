@@ -1,5 +1,6 @@
 """`Model.predict`: run a model over arrays or a dataset, and join its outputs on the host."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,34 @@ from jaxflow.core.padding import Masked
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
 from jaxflow.train.callbacks.callback import Hooks
+from jaxflow.train.staleness import capture
 from jaxflow.train.weights import count_rows, leading_sizes
 
 
-@jax.jit
-def _infer(model: Any, x: Any) -> Any:
-    return model(x)
+class _Inference:
+    """The compiled call of one kind of model, with the variables that its functions read."""
+
+    def __init__(self, model: Any) -> None:
+        self.captured = capture(model._user_functions())
+        self.call = jax.jit(self._call)
+
+    def _call(self, model: Any, x: Any) -> Any:
+        self.captured.check("The model")
+        with self.captured.running():
+            return model(x)
+
+
+@functools.lru_cache(64)
+def _kept(kind: Any) -> list[_Inference]:
+    return []
+
+
+def _inference(model: Any) -> _Inference:
+    """What was compiled for such a model, unless a variable has changed since: `model(x)` would see that."""
+    kept = _kept(jax.tree.structure(model))
+    if not kept or kept[0].captured.changed():
+        kept[:] = [_Inference(model)]
+    return kept[0]
 
 
 def predict(
@@ -38,12 +61,13 @@ def predict(
         batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
 
     model = jax.device_put(model)
+    infer = _inference(model).call
     parts: list[Any] = []
     with Hooks(callbacks, _Host(model)) as hooks:
         hooks.call("on_predict_begin", {})
         for number, (x, mask) in enumerate(batches):
             hooks.call("on_predict_batch_begin", number, {})
-            outputs = _infer(model, x)
+            outputs = infer(model, x)
             _check_rows(outputs, x)
             if mask is not None:
                 outputs = _real_rows(outputs, np.asarray(mask))

@@ -1,7 +1,7 @@
 """The compiled program that takes many steps in one dispatch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxflow.core.errors import UsageError
 from jaxflow.train.metrics.labels import SkippingBadLabels
-from jaxflow.train.metrics.metric import Metric
+from jaxflow.train.metrics.metric import Mean, Metric
+from jaxflow.train.staleness import Watch
 from jaxflow.train.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
 
 # step(state, batch, index within the epoch, what no step changes) -> (state, scores)
@@ -42,11 +43,17 @@ class Outline(NamedTuple):
 
 
 class Program:
-    """A step, its metrics, and the compiled loops over it."""
+    """A step, its metrics, and the compiled loops over it.
 
-    def __init__(self, step: Step, metrics: Mapping[str, Any]) -> None:
+    `functions` are the user's that the step calls. If a variable that they read changes, the program raises.
+    """
+
+    def __init__(self, step: Step, metrics: Mapping[str, Any], functions: Sequence[Any] = ()) -> None:
+        self._step = step
+        updates = [metric.fn if isinstance(metric, Mean) else metric.update for metric in metrics.values()]
+        self._watch = Watch([*functions, *updates], self._trace_afresh) if functions else None
         # Jitted, so that outlining the step and compiling it share one trace.
-        self.step = jax.jit(step, inline=True)
+        self.step = jax.jit(self._checked_step, inline=True)
         self.metrics = metrics
         self.run = jax.jit(self._run, static_argnums=0, donate_argnums=1)
         # For each device or sharding, what keeps `run`'s bounds there, so that later runs need not send them.
@@ -58,6 +65,15 @@ class Program:
         """One step. `totals` may be None, before the first."""
         state, scores = self.step(state, batch, jnp.int32(0) if totals is None else totals.steps, fixed)
         return state, add_scores(totals, scores, self.metrics), scores
+
+    def afresh(self) -> "Program":
+        """The same step, with nothing traced yet."""
+        return Program(self._step, self.metrics)
+
+    def check_current(self, state: Any, fixed: Any) -> None:
+        """Raise if what was compiled no longer is what the user's functions compute."""
+        if self._watch is not None:
+            self._watch.check(state, fixed)
 
     def empty(self, scores: Scores) -> Totals:
         return empty_totals(scores, self.metrics)
@@ -82,7 +98,8 @@ class Program:
 
     def outline(self, state: Any, batch: Any, fixed: Any, platform: str) -> Outline:
         """The shapes that a step returns, its empty totals, and the fixed rule for how to run it."""
-        traced = self._traced.trace(shapes_of(state), None, batch, shapes_of(fixed))
+        shapes, trace = (shapes_of(state), None, batch, shapes_of(fixed)), self._traced.trace
+        traced = trace(*shapes) if self._watch is None else self._watch.trace(trace, *shapes)
         after, totals, scores = traced.out_info
         _check_carried(state, after)
         with jax.transfer_guard("allow"):  # a user's metric may make its first state with jax.numpy
@@ -96,6 +113,13 @@ class Program:
         budget = CPU_FLOPS if platform == "cpu" else ACCELERATOR_FLOPS
         steps = max(1, min(MAX_STEPS, int(budget / max(flops, 1))))
         return Outline(after, empty, looped, steps, scores.hid_nan is not None)
+
+    def _checked_step(self, state: Any, batch: Any, index: Any, fixed: Any) -> tuple[Any, Scores]:
+        self.check_current(state, fixed)  # this runs when a new shape is traced
+        return self._step(state, batch, index, fixed)
+
+    def _trace_afresh(self, *shapes: Any) -> jax.stages.Traced:
+        return self.afresh()._traced.trace(*shapes)
 
     def _run(self, mode: Mode, state: Any, totals: Totals, fixed: Any, batches: Any, bounds: Any) -> Any:
         """The steps from `bounds[0]` up to `bounds[1]`. These are traced, so any cut gives the same bits."""

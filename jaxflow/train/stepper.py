@@ -66,6 +66,8 @@ class Stepper:
 
         `between` is called between chunks, and returns how many steps may pass before its next call.
         """
+        if self.outline is not None and self.hooks.callbacks:
+            self.program.check_current(self.state, self.fixed)
         while not (self.diverged or (self.phase == "train" and self.hooks.stopped)):
             allowed = between()
             if self.steps == limit or self.diverged:
@@ -94,6 +96,8 @@ class Stepper:
                 progress.update(done, functools.partial(self.program.result, before))
             if self.step_logs:
                 self.hooks.call(f"on_{self.phase}_batch_end", done - 1, self.program.result(last))
+        if self.step_logs:
+            self.program.check_current(self.state, self.fixed)
         self.wait()
 
     def wait(self) -> None:

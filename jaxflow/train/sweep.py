@@ -192,9 +192,9 @@ class _Together:
     def _train(self, leaves: Any, totals: Any, batch: Any, point: Point) -> tuple[Any, Totals, Scores]:
         trainer, state = self._rebuild(point, leaves)
         table = None if self.table is None else jnp.asarray(self.table)
-        state, totals, scores = trainer._training.advance(state, totals, batch, table)
+        state, totals, scores = trainer._training.afresh().advance(state, totals, batch, table)
         return jax.tree.leaves(state), totals, scores
 
     def _test(self, nothing: Any, totals: Any, batch: Any, fixed: Any) -> tuple[Any, Totals, Scores]:
         trainer, state = self._rebuild(*fixed)
-        return trainer._testing.advance(nothing, totals, batch, _test_inputs(state))
+        return trainer._testing.afresh().advance(nothing, totals, batch, _test_inputs(state))

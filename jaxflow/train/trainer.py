@@ -35,7 +35,7 @@ class Trainer:
     """Trains and evaluates models. It holds the compiled programs, so a second `fit` compiles nothing.
 
     Args:
-        optimizer: An optax optimiser. docs/training.md lists the few that need a step of one's own.
+        optimizer: An optax optimiser. The few that need a step of one's own are refused.
         loss: `loss(outputs, targets)`, unreduced as optax's are, for batches `(x, y)` or
             `(x, y, weight)`. For a model with several outputs, a dict or tuple of them, which are added.
         metrics: A dict of `jf.metrics`, or of anything with `init`, `update` and `result`.
@@ -75,8 +75,11 @@ class Trainer:
         }
         self._training_scorer = Scorer(loss, objective, self._metrics, check_labels, training=True)
         self._testing_scorer = Scorer(loss, objective, self._metrics, check_labels, training=False)
-        self._training = Program(self._train_step, self._metrics)
-        self._testing = Program(self._test_step, self._metrics)
+        functions = _functions(objective if loss is None else loss)
+        self._training = Program(
+            self._train_step, self._metrics, functions + self._optimizer.user_functions()
+        )
+        self._testing = Program(self._test_step, self._metrics, functions)
         self._identities: dict[Any, tuple[Any, Any]] = {}
 
     def fit(
@@ -330,12 +333,18 @@ def _check_model(model: Any) -> None:
         raise UsageError(f"A Trainer takes a jf.Model, not {type(model).__name__}. {hint}")
 
 
+def _functions(given: Any) -> list[Any]:
+    """A loss, or the losses of several outputs, as a list."""
+    if isinstance(given, Mapping):
+        return list(given.values())
+    return list(given) if isinstance(given, tuple | list) else [given]
+
+
 def _check_arguments(loss: Any, metrics: Any, objective: Any, ema: Any) -> None:
     if (loss is None) == (objective is None):
         raise ArgumentError("Give a Trainer either a loss or an objective.")
     given = objective if loss is None else loss
-    several = loss is not None and isinstance(loss, Mapping | tuple | list)
-    functions = (given.values() if isinstance(given, Mapping) else given) if several else [given]
+    functions = [objective] if loss is None else _functions(loss)
     if not functions or not all(map(callable, functions)):
         raise UsageError(f"A loss is a function, such as optax.squared_error, not {given!r}.")
     if not isinstance(metrics, Mapping | None):
