@@ -72,8 +72,9 @@ class Watch:
 
 
 def capture(functions: Any) -> Captured:
-    """What a list of functions and callable objects reads."""
-    return Captured(tuple(functions))  # type: ignore[arg-type]
+    """What a list of functions and callable objects reads. The built-in metrics and models read nothing."""
+    users = (each for each in functions if not str(getattr(each, "__module__", "")).startswith("jaxflow."))
+    return Captured(tuple(users))  # type: ignore[arg-type]
 
 
 def _models(tree: Any) -> list[Model]:

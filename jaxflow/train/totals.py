@@ -53,9 +53,9 @@ def weighted(values: Any, weight: Any, what: str) -> Weighted:
     """What a user's function returned, as one real array with `weight` times any weight of its own."""
     if isinstance(values, Weighted):
         values, weight = values.values, product(values.weight, weight)
-    if not isinstance(values, jax.Array | np.ndarray | np.generic | float | int | complex):
+    if not (hasattr(values, "dtype") or isinstance(values, float | int | complex)):
         raise UsageError(
-            f"{what} must be a number or one array, not {type(values).__name__}. Add up several losses.\n"
+            f"{what} must be a number or one array of numbers, not {type(values).__name__}.\n"
             "    for values with weights, write:  jf.Weighted(values, weight)"
         )
     if jnp.iscomplexobj(values):

@@ -109,6 +109,15 @@ def test_a_gap_in_a_row_of_weight_zero_does_not_reach_the_parameters():
     assert np.isnan(trainer.fit(model, (GAPPY, Y, WEIGHT + 1), verbose=0).history["loss"][0])
 
 
+def test_gaps_on_a_mesh_need_no_implicit_transfer():
+    trainer, model = classifier(SGD), linear_model()
+    data = jf.Dataset.from_tensor_slices(GAPPY, Y, WEIGHT).batch(4)
+    expected = trainer.fit(model, (X, Y, WEIGHT), batch_size=4, shuffle=False, verbose=0).model
+    with jax.transfer_guard("disallow"):
+        run = trainer.fit(model, data, validation_data=data, mesh="auto", verbose=0)
+    assert_close(run.model, expected)
+
+
 def test_a_gap_that_cannot_be_filled_is_named():
     def by_where(model, batch, **_):
         return jnp.where(batch[2] > 0, cross_entropy(model(batch[0]), batch[1]), 0), model, {}
