@@ -11,7 +11,6 @@ import inspect
 import itertools
 import random
 import sys
-import sysconfig
 import types
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,8 +21,8 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import TraceError
+from jaxflow.core.user_code import INSTALLED
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 # A look must stay cheap beside a trace, so it stops at these sizes.
 _MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH, _MOST_NUMBERS = 4096, 256, 12, 2**20
@@ -220,4 +219,4 @@ class _Look:
 
 
 def _is_installed(path: str | None) -> bool:
-    return path is None or path.startswith((*_INSTALLED, "<frozen"))
+    return path is None or path.startswith((*INSTALLED, "<frozen"))
