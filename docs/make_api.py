@@ -11,7 +11,7 @@ from typing import Any
 
 import jaxflow as jf
 from jaxflow.core.columns import Column
-from jaxflow.data.iterator import DatasetIterator
+from jaxflow.data.readers.python import DatasetIterator
 from jaxflow.graph.loaded import LoadedModel
 from jaxflow.minibatch.data import MinibatchData
 from jaxflow.train.state import Run, TrainState

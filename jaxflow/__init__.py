@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxflow import datasets, image, io, models, preprocessing
     from jaxflow.data.dataset import Dataset
     from jaxflow.data.options import AUTOTUNE, Options
-    from jaxflow.data.stages.stage import INFINITE, UNKNOWN
+    from jaxflow.data.protocol.stage import INFINITE, UNKNOWN
     from jaxflow.graph.function import Function, trace
     from jaxflow.graph.graphdef import load_graphdef
     from jaxflow.graph.saving import load, save
@@ -55,12 +55,12 @@ _HOMES = {
     "Checkpoint": "train.checkpoint",
     "Dataset": "data.dataset",
     "Function": "graph.function",
-    "INFINITE": "data.stages.stage",
+    "INFINITE": "data.protocol.stage",
     "MinibatchSource": "minibatch.source",
     "Model": "train.model",
     "Options": "data.options",
     "Trainer": "train.trainer",
-    "UNKNOWN": "data.stages.stage",
+    "UNKNOWN": "data.protocol.stage",
     "Weighted": "train.weights",
     "load": "graph.saving",
     "load_graphdef": "graph.graphdef",

@@ -14,20 +14,20 @@ from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, DataError, TraceError, UsageError
 from jaxflow.core.spec import merge_specs
 from jaxflow.core.tracing import is_opaque
+from jaxflow.data.functions.traced import Finish, Traces, UserFunction, label_of
 from jaxflow.data.options import AUTOTUNE, Settings
-from jaxflow.data.resolve import resolved, resolved_if_cheap
-from jaxflow.data.stages.choice import Concatenate, Sample
+from jaxflow.data.protocol.keys import Draw
+from jaxflow.data.protocol.stage import Stage, check_length
+from jaxflow.data.sources.arrays import Range, Slices
+from jaxflow.data.stages.concatenate import Concatenate, Sample
 from jaxflow.data.stages.empty import or_empty
 from jaxflow.data.stages.flat_map import FlatMap
-from jaxflow.data.stages.function import Finish, Traces, UserFunction, label_of
 from jaxflow.data.stages.host_flat_map import HostFlatMap, NeedsHost
+from jaxflow.data.stages.lengths import resolved, resolved_if_cheap
 from jaxflow.data.stages.padded_batch import Bucket, Padding
-from jaxflow.data.stages.randomness import Draw
 from jaxflow.data.stages.repeat import Repeat
 from jaxflow.data.stages.shuffle import BufferShuffle, Shuffle
 from jaxflow.data.stages.slice import END, Limit, Slice
-from jaxflow.data.stages.sources import Range, Slices
-from jaxflow.data.stages.stage import Stage, check_length
 from jaxflow.data.stages.unbatch import Unbatch
 from jaxflow.data.stages.window import Hold, Window
 from jaxflow.data.stages.zip import Zip

@@ -13,26 +13,29 @@ from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Seed
-from jaxflow.data import caching, compiled, composing, splitting
+from jaxflow.data import composing
+from jaxflow.data.functions.traced import Finish, UserFunction, as_decision, as_element
 from jaxflow.data.options import AUTOTUNE, Options, Settings
+from jaxflow.data.protocol.keys import Draw
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.readers import jit as compiled
 from jaxflow.data.reading import Readable
-from jaxflow.data.resolve import resolved_if_cheap
+from jaxflow.data.sources.columns import Records, constant_of, slices_of
+from jaxflow.data.sources.generator import Generator
+from jaxflow.data.stages import cache as caching
+from jaxflow.data.stages import split as splitting
 from jaxflow.data.stages.empty import or_empty
+from jaxflow.data.stages.enumerate import Enumerate
 from jaxflow.data.stages.filter import Filter, TakeWhile
-from jaxflow.data.stages.function import Finish, UserFunction, as_decision, as_element
-from jaxflow.data.stages.generator import Generator
 from jaxflow.data.stages.host_flat_map import as_stage
 from jaxflow.data.stages.host_map import HostMap
-from jaxflow.data.stages.host_sources import Records, constant_of, slices_of
 from jaxflow.data.stages.ignore_errors import ignoring_errors
+from jaxflow.data.stages.lengths import resolved_if_cheap
 from jaxflow.data.stages.map import Map, RandomMap
-from jaxflow.data.stages.numbered import Enumerate
 from jaxflow.data.stages.pack import Pack
 from jaxflow.data.stages.padded_batch import PaddedBatch, Padding
-from jaxflow.data.stages.randomness import Draw
 from jaxflow.data.stages.repeat import Repeat
 from jaxflow.data.stages.slice import END, Slice
-from jaxflow.data.stages.stage import Stage
 
 _Result = TypeVar("_Result")
 

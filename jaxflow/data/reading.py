@@ -15,13 +15,15 @@ from jaxflow.core.device import inside_jit, is_traced
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError, OutOfRangeError, UsageError
 from jaxflow.core.keys import Key, Seed, run_key
-from jaxflow.data import caching, compiled, resolve
 from jaxflow.data.composing import with_eager
-from jaxflow.data.iterator import DatasetIterator
 from jaxflow.data.options import Settings
-from jaxflow.data.separating import device_elements
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Stage
+from jaxflow.data.readers import jit as compiled
+from jaxflow.data.readers.python import DatasetIterator
+from jaxflow.data.readers.separating import device_elements
+from jaxflow.data.stages import cache as caching
+from jaxflow.data.stages import lengths as resolve
 from jaxflow.data.stages.slice import Slice
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Stage
 
 # A `take` of up to this many elements is a look at the data, not an epoch.
 _PEEK = 8

@@ -14,7 +14,7 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, atomic_write
 from jaxflow.core.spec import Spec, spec_bytes
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.stages.stage import INFINITE
+from jaxflow.data.protocol.stage import INFINITE
 from jaxflow.io.opening import as_path
 from jaxflow.io.runs import offsets_of
 from jaxflow.io.streams import Stream, checked_streams

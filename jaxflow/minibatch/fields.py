@@ -8,7 +8,7 @@ from jaxflow.core.blocks import is_itemised
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.stages.elements import first_block
+from jaxflow.data.protocol.buffered import first_block
 from jaxflow.io.ctf import StreamColumns
 from jaxflow.io.streams import Stream
 

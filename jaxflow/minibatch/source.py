@@ -11,8 +11,8 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.keys import Seed, seed_words
 from jaxflow.data.dataset import Dataset
+from jaxflow.data.protocol.stage import INFINITE
 from jaxflow.data.stages.minibatches import Minibatches, SequencePadding
-from jaxflow.data.stages.stage import INFINITE
 from jaxflow.io.streams import Stream
 from jaxflow.minibatch.data import MinibatchData
 from jaxflow.minibatch.fields import field_keys, holds_sequences, sizing_stream

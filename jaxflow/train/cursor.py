@@ -11,7 +11,7 @@ from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.errors import UsageError
 from jaxflow.core.spec import is_numeric
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.feed import Feed, Segment
+from jaxflow.data.readers.feed import Feed, Segment
 
 DEFAULT_BATCH_SIZE = 32
 _STREAMED_BYTES = 2**26

@@ -10,7 +10,7 @@ import jax
 from jaxflow.core.errors import DataError, Error
 from jaxflow.core.spec import device_dtype, is_numeric
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.identity import check_no_leak
+from jaxflow.data.saved.identity import check_no_leak
 from jaxflow.train.callbacks.callback import Hooks
 from jaxflow.train.cursor import Cursor, as_validation_batches
 from jaxflow.train.parallel import Placement

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import fold, jax_key, run_key
-from jaxflow.data.identity import program_identity
+from jaxflow.data.saved.identity import program_identity
 from jaxflow.train import sums
 from jaxflow.train.callbacks.callback import Callback
 from jaxflow.train.checkpoint import Checkpoint

@@ -12,8 +12,8 @@ import numpy as np
 from jaxflow.core.errors import StateError
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.storage import Stored, require_storable
-from jaxflow.data.identity import pipeline_identity
-from jaxflow.train.changes import Comparison, same_order
+from jaxflow.data.saved.changes import Comparison, same_order
+from jaxflow.data.saved.identity import pipeline_identity
 from jaxflow.train.checkpoint import Checkpoint, Writer, newest
 from jaxflow.train.leaves import (
     by_name,

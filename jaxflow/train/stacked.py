@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.data.feed import Feed, Segment
+from jaxflow.data.readers.feed import Feed, Segment
 from jaxflow.train.cursor import Cursor
 from jaxflow.train.program import Program, shapes_of
 from jaxflow.train.totals import Totals

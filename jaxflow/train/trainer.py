@@ -11,7 +11,7 @@ import optax
 from jaxflow.core.device import is_traced, strong, to_device
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.keys import fold, jax_key, seed_words
-from jaxflow.data.identity import program_identity
+from jaxflow.data.saved.identity import program_identity
 from jaxflow.train import sums
 from jaxflow.train.callbacks.callback import Callback, Hooks
 from jaxflow.train.checkpoint import Checkpoint

@@ -8,8 +8,8 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data.cache_file import open_columns
-from jaxflow.data.stages.host_sources import Columns
+from jaxflow.data.saved.cache_file import open_columns
+from jaxflow.data.sources.columns import Columns
 from tests.data.pipelines import X, listed
 
 STORED = Path(__file__).parents[1] / "stored" / "cache-v1.bin"

@@ -9,7 +9,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data.feed import Feed
+from jaxflow.data.readers.feed import Feed
 from tests.data.pipelines import HOST_STREAMS, TABLE, listed, on_host, plain, without_noise
 
 rows = pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)

@@ -10,7 +10,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data.feed import Feed
+from jaxflow.data.readers.feed import Feed
 from tests.data.pipelines import listed, plain
 
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data.identity import check_no_leak
+from jaxflow.data.saved.identity import check_no_leak
 from tests.data.pipelines import listed, stream
 
 HUNDRED = Dataset.range(100)

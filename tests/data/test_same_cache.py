@@ -14,7 +14,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data import cache_file
+from jaxflow.data.saved import cache_file
 from tests.data.pipelines import listed
 
 RARE = 77

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxflow as jf
-from jaxflow.data.feed import Feed
+from jaxflow.data.readers.feed import Feed
 from jaxflow.train.program import Mode
 from tests.train.cases import (
     assert_close,

@@ -14,7 +14,7 @@ import safetensors
 
 import jaxflow as jf
 from jaxflow import Dataset
-from jaxflow.data import identity
+from jaxflow.data.saved import identity
 from tests.train.cases import Crash, CrashAt, blobs, classifier, linear_model, nothing_seen, record, seen
 
 

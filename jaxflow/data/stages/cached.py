@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from jaxflow.data.stages.stage import Unary, pytree, static
+from jaxflow.data.protocol.stage import Unary, pytree, static
 
 
 @pytree

@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxflow.core.engine import Engine
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.elements import zeros
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.stage import Stage, Unary, pytree
+from jaxflow.data.protocol.buffered import zeros
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import Stage, Unary, pytree
 
 
 @pytree

@@ -8,13 +8,13 @@ import numpy as np
 from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.cursor import REJECTED, Fault, Held
-from jaxflow.data.stages.elements import blank_held, for_each, hold_block, read_first, release
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.function import UserFunction
-from jaxflow.data.stages.host_call import call_on_block
+from jaxflow.data.functions.tiled import call_on_block
+from jaxflow.data.functions.traced import UserFunction
+from jaxflow.data.protocol.buffered import blank_held, for_each, hold_block, read_first, release
+from jaxflow.data.protocol.cursor import REJECTED, Fault, Held
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 from jaxflow.data.stages.map import EAGER
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
 
 @pytree

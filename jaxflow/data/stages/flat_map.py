@@ -15,15 +15,15 @@ from jaxflow.core.engine import Engine
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes, spec_of
-from jaxflow.data.stages.cursor import REJECTED, Fault, Held, Scratch, has_fault
-from jaxflow.data.stages.elements import branches, hold, renumber, zeros
-from jaxflow.data.stages.forms import MAX_RUNS, Forms
-from jaxflow.data.stages.function import weakly
+from jaxflow.data.functions.traced import weakly
+from jaxflow.data.protocol.buffered import branches, hold, renumber, zeros
+from jaxflow.data.protocol.cursor import REJECTED, Fault, Held, Scratch, has_fault
+from jaxflow.data.protocol.numbering import Numbering
+from jaxflow.data.protocol.shapes import MAX_RUNS, Forms
+from jaxflow.data.protocol.stage import INFINITE, Pulled, Stage, form_at, pytree
 from jaxflow.data.stages.host_flat_map import HostFlatMap
 from jaxflow.data.stages.map import EAGER
-from jaxflow.data.stages.numbering import Numbering
 from jaxflow.data.stages.slice import Limit
-from jaxflow.data.stages.stage import INFINITE, Pulled, Stage, form_at, pytree
 
 
 @pytree

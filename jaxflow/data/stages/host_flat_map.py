@@ -12,15 +12,15 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import DataError, FatalRecordError, UsageError
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import merge_specs
-from jaxflow.data.stages.conform import MAX_FAILURES, RECORD_BYTES, record_error
-from jaxflow.data.stages.cursor import REJECTED, Fault, Held, Scratch, has_fault
-from jaxflow.data.stages.elements import blank_held, first_block, hold, read_first, release
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.function import UserFunction
-from jaxflow.data.stages.host_call import call_eagerly
+from jaxflow.data.functions.records import MAX_FAILURES, RECORD_BYTES, record_error
+from jaxflow.data.functions.tiled import call_eagerly
+from jaxflow.data.functions.traced import UserFunction
+from jaxflow.data.protocol.buffered import blank_held, first_block, hold, read_first, release
+from jaxflow.data.protocol.cursor import REJECTED, Fault, Held, Scratch, has_fault
+from jaxflow.data.protocol.keys import at_position, beneath, branch
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree, static
 from jaxflow.data.stages.ignore_errors import SKIPPABLE, IgnoreErrors
-from jaxflow.data.stages.randomness import at_position, beneath, branch
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree, static
 
 
 @pytree

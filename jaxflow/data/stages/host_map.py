@@ -15,13 +15,13 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import RecordError
 from jaxflow.core.keys import Key, run_key
 from jaxflow.core.padding import Masked
-from jaxflow.data.stages.conform import SPEC_TRIES, Conformer, record_error
-from jaxflow.data.stages.elements import PeekingEngine
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.function import call, label_of, unmasked
-from jaxflow.data.stages.numbered import Numbered
-from jaxflow.data.stages.randomness import Draw, Drawing, at_position
-from jaxflow.data.stages.stage import Combining, Stage, pytree, static
+from jaxflow.data.functions.records import SPEC_TRIES, Conformer, record_error
+from jaxflow.data.functions.traced import call, label_of, unmasked
+from jaxflow.data.protocol.buffered import PeekingEngine
+from jaxflow.data.protocol.keys import Draw, Drawing, at_position
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import Combining, Stage, pytree, static
+from jaxflow.data.stages.enumerate import Numbered
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 300

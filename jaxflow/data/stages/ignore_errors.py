@@ -8,11 +8,11 @@ from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import DataError, FatalRecordError, FileError, FormatError, RecordError
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.conform import MAX_FAILURES
-from jaxflow.data.stages.cursor import Held
-from jaxflow.data.stages.elements import blank_held, hold, release
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree
+from jaxflow.data.functions.records import MAX_FAILURES
+from jaxflow.data.protocol.buffered import blank_held, hold, release
+from jaxflow.data.protocol.cursor import Held
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree
 
 SKIPPABLE = (RecordError, FormatError, FileError)
 

@@ -11,13 +11,13 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import TraceError
 from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.spec import spec_bytes, spec_of
-from jaxflow.data.stages.elements import first_block
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.function import UserFunction
-from jaxflow.data.stages.host_call import call_on_block
-from jaxflow.data.stages.numbered import Numbered
-from jaxflow.data.stages.randomness import Draw, Drawing, at_position
-from jaxflow.data.stages.stage import Unary, pytree
+from jaxflow.data.functions.tiled import call_on_block
+from jaxflow.data.functions.traced import UserFunction
+from jaxflow.data.protocol.buffered import first_block
+from jaxflow.data.protocol.keys import Draw, Drawing, at_position
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import Unary, pytree
+from jaxflow.data.stages.enumerate import Numbered
 
 EAGER = "a function in eager mode"
 

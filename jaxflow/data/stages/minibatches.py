@@ -11,11 +11,11 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
 from jaxflow.core.padding import Masked
 from jaxflow.core.spec import Spec, field_name
-from jaxflow.data.stages.cursor import Held, Scratch
-from jaxflow.data.stages.elements import blank_held, hold_block, read_first, release
-from jaxflow.data.stages.forms import Forms
+from jaxflow.data.protocol.buffered import blank_held, hold_block, read_first, release
+from jaxflow.data.protocol.cursor import Held, Scratch
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 from jaxflow.data.stages.padded_batch import Padding
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
 _READ_AHEAD = 256
 

@@ -10,10 +10,10 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, spec_bytes
-from jaxflow.data.stages.cursor import Held, Promise, Scratch
-from jaxflow.data.stages.elements import read_first, release
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
+from jaxflow.data.protocol.buffered import read_first, release
+from jaxflow.data.protocol.cursor import Held, Promise, Scratch
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
 
 @pytree

@@ -15,12 +15,12 @@ from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.keys import Key
 from jaxflow.core.padding import Padded
 from jaxflow.core.spec import Spec, field_name
-from jaxflow.data.stages.cursor import Held
-from jaxflow.data.stages.elements import blank_held, first_block, hold, release
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.function import call
-from jaxflow.data.stages.host_call import Measured
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree, static
+from jaxflow.data.functions.tiled import Measured
+from jaxflow.data.functions.traced import call
+from jaxflow.data.protocol.buffered import blank_held, first_block, hold, release
+from jaxflow.data.protocol.cursor import Held
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree, static
 from jaxflow.data.stages.window import Window
 
 _NARROWEST = 8

@@ -9,10 +9,10 @@ from jaxflow.core import counter
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine
 from jaxflow.core.keys import Key, word
-from jaxflow.data.stages.cursor import REJECTED, Fault, has_fault
-from jaxflow.data.stages.forms import MAX_RUNS, Forms
-from jaxflow.data.stages.randomness import at_position, beneath
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
+from jaxflow.data.protocol.cursor import REJECTED, Fault, has_fault
+from jaxflow.data.protocol.keys import at_position, beneath
+from jaxflow.data.protocol.shapes import MAX_RUNS, Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
 
 @pytree

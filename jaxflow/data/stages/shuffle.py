@@ -9,9 +9,9 @@ from jaxflow.core import counter
 from jaxflow.core.engine import Engine
 from jaxflow.core.keys import Key, word
 from jaxflow.core.permutation import permute, swap_or_not
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.randomness import Draw, Drawing, at_position, branch
-from jaxflow.data.stages.stage import Pulled, Unary, pytree, static
+from jaxflow.data.protocol.keys import Draw, Drawing, at_position, branch
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import Pulled, Unary, pytree, static
 
 
 @pytree

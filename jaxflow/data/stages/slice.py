@@ -7,8 +7,8 @@ from typing import Any
 from jaxflow.core import counter
 from jaxflow.core.engine import Engine
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.forms import Forms, slice_runs
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
+from jaxflow.data.protocol.shapes import Forms, slice_runs
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
 
 END = sys.maxsize
 

@@ -9,12 +9,12 @@ from jaxflow.core.blocks import take_rows, to_numpy
 from jaxflow.core.errors import DataError
 from jaxflow.core.padding import Masked
 from jaxflow.core.spec import Spec, field_name
+from jaxflow.data.protocol.stage import Stage, pytree
+from jaxflow.data.sources.arrays import Slices
+from jaxflow.data.sources.columns import rows_of
 from jaxflow.data.stages.empty import or_empty
 from jaxflow.data.stages.flat_map import FlatMap
-from jaxflow.data.stages.host_sources import rows_of
 from jaxflow.data.stages.slice import Kept
-from jaxflow.data.stages.sources import Slices
-from jaxflow.data.stages.stage import Stage, pytree
 
 
 @pytree

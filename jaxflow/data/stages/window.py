@@ -11,10 +11,10 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
 from jaxflow.core.padding import Masked
 from jaxflow.core.spec import Spec, field_name, spec_bytes
-from jaxflow.data.stages.cursor import Held
-from jaxflow.data.stages.elements import blank_held, hold, release
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.stage import UNKNOWN, Pulled, Unary, pytree, static
+from jaxflow.data.protocol.buffered import blank_held, hold, release
+from jaxflow.data.protocol.cursor import Held
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import UNKNOWN, Pulled, Unary, pytree, static
 
 
 @pytree

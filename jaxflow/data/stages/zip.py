@@ -7,8 +7,8 @@ from typing import Any
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Combining, Pulled, form_at, pytree, static
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Combining, Pulled, form_at, pytree, static
 
 
 @pytree

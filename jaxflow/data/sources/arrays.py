@@ -12,7 +12,7 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, spec_bytes, spec_of
-from jaxflow.data.stages.stage import Stage, pytree, static
+from jaxflow.data.protocol.stage import Stage, pytree, static
 
 _WIDE_ROW = 64
 

@@ -13,16 +13,16 @@ from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.keys import run_key
 from jaxflow.core.permutation import permute
-from jaxflow.data.iterator import blocks
+from jaxflow.data.functions.traced import UserFunction, as_element
 from jaxflow.data.options import Settings
-from jaxflow.data.resolve import resolved
-from jaxflow.data.stages.function import UserFunction, as_element
+from jaxflow.data.protocol.keys import Draw
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.readers.python import blocks
+from jaxflow.data.stages.lengths import resolved
 from jaxflow.data.stages.map import Map
-from jaxflow.data.stages.randomness import Draw
 from jaxflow.data.stages.repeat import Repeat
 from jaxflow.data.stages.shuffle import SplitOrder
 from jaxflow.data.stages.slice import Select, Slice
-from jaxflow.data.stages.stage import Stage
 
 
 def split(

@@ -4,9 +4,9 @@ Only what is sure is a change, since a refusal costs a preempted job its restart
 with JAX, with the backend and with jaxflow itself, so where those differ it can raise no more than a doubt.
 """
 
-from jaxflow.data import identity_v1, samples
-from jaxflow.data.identity import Identity, difference
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.saved import identity_v1, samples
+from jaxflow.data.saved.identity import Identity, difference
 
 
 class Comparison:

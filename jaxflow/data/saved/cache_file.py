@@ -24,11 +24,11 @@ from jaxflow.core.files import PathLike, atomic_write, clear_partials, file_erro
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.padding import Masked, Padded
 from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
-from jaxflow.data import samples
-from jaxflow.data.dependencies import reads_generator
-from jaxflow.data.identity import contents_digest
-from jaxflow.data.stages.host_sources import Columns
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.protocol.dependencies import reads_generator
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.saved import samples
+from jaxflow.data.saved.identity import contents_digest
+from jaxflow.data.sources.columns import Columns
 
 MAGIC = b"JAXFLOWC"
 VERSION = 1

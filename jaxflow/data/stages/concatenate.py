@@ -11,12 +11,12 @@ from jaxflow.core.blocks import interleave, take_rows
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
-from jaxflow.data.stages.cursor import has_fault
-from jaxflow.data.stages.elements import renumber
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.numbering import Numbering
-from jaxflow.data.stages.randomness import Draw, Drawing, at_position, beneath, branch
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Combining, Pulled, form_at, pytree, static
+from jaxflow.data.protocol.buffered import renumber
+from jaxflow.data.protocol.cursor import has_fault
+from jaxflow.data.protocol.keys import Draw, Drawing, at_position, beneath, branch
+from jaxflow.data.protocol.numbering import Numbering
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Combining, Pulled, form_at, pytree, static
 
 
 class Choice(Combining):

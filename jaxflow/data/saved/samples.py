@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxflow.core.blocks import is_itemised, take_rows, to_numpy
 from jaxflow.core.keys import mix, run_key
-from jaxflow.data.stages.elements import PeekingEngine
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.protocol.buffered import PeekingEngine
+from jaxflow.data.protocol.stage import Stage
 
 # Floats may differ by rounding: a little on one kind of device, and more between kinds.
 ROUNDING, ROUNDING_ELSEWHERE = 1e-4, 2e-3

@@ -18,12 +18,12 @@ from jaxflow.core.device import inside_jit
 from jaxflow.core.heap import keep_freed_memory
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes
-from jaxflow.data import state as states
-from jaxflow.data.chunks import Chunk, DeviceChunks, HostChunks, chunk_size
 from jaxflow.data.options import Settings
-from jaxflow.data.separating import MOST_OUTPUTS, device_elements, most_separate, unstack
-from jaxflow.data.stages.stage import Stage
-from jaxflow.data.state import Position
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.readers.chunks import Chunk, DeviceChunks, HostChunks, chunk_size
+from jaxflow.data.readers.separating import MOST_OUTPUTS, device_elements, most_separate, unstack
+from jaxflow.data.saved import states
+from jaxflow.data.saved.states import Position
 
 _MOST_STACKED = 2**16
 # A shorter pass over host data saves less, by moving its elements in groups, than compiling that costs.

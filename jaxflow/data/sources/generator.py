@@ -18,10 +18,10 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import FatalRecordError, RecordError, StateError
 from jaxflow.core.keys import Key
 from jaxflow.core.workers import users_code
-from jaxflow.data.stages.conform import MAX_FAILURES, SPEC_TRIES, Conformer, record_error
-from jaxflow.data.stages.cursor import Held, Scratch
-from jaxflow.data.stages.elements import PeekingEngine, blank_held, release
-from jaxflow.data.stages.stage import UNKNOWN, Pulled, Stage, pytree, static
+from jaxflow.data.functions.records import MAX_FAILURES, SPEC_TRIES, Conformer, record_error
+from jaxflow.data.protocol.buffered import PeekingEngine, blank_held, release
+from jaxflow.data.protocol.cursor import Held, Scratch
+from jaxflow.data.protocol.stage import UNKNOWN, Pulled, Stage, pytree, static
 
 _LABEL = "from_generator()"
 _END = object()

@@ -15,16 +15,16 @@ from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Key, run_key
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import RaggedSpec, field_name, is_numeric, merge_specs, spec_of
-from jaxflow.data import compiled
-from jaxflow.data.cache_file import cached_columns
-from jaxflow.data.iterator import blocks
 from jaxflow.data.options import Settings
+from jaxflow.data.protocol.stage import UNKNOWN, Stage
+from jaxflow.data.readers import jit as compiled
+from jaxflow.data.readers.python import blocks
+from jaxflow.data.saved.cache_file import cached_columns
+from jaxflow.data.sources.arrays import Slices
+from jaxflow.data.sources.columns import Columns
 from jaxflow.data.stages.cached import Cached
-from jaxflow.data.stages.choice import Concatenate
+from jaxflow.data.stages.concatenate import Concatenate
 from jaxflow.data.stages.empty import Empty, or_empty
-from jaxflow.data.stages.host_sources import Columns
-from jaxflow.data.stages.sources import Slices
-from jaxflow.data.stages.stage import UNKNOWN, Stage
 
 # Device data whose shape changes more often than this stays on the host when cached.
 _MOST_SHAPES = 4

@@ -13,17 +13,17 @@ from jaxflow.core.device import is_traced
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.keys import run_key
 from jaxflow.core.spec import Spec
-from jaxflow.data.iterator import blocks
 from jaxflow.data.options import Settings
-from jaxflow.data.stages.elements import branches
+from jaxflow.data.protocol.buffered import branches
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Stage, Unary, form_at, pytree
+from jaxflow.data.readers.python import blocks
+from jaxflow.data.readers.workers import ThreadedEngine
 from jaxflow.data.stages.empty import or_empty
 from jaxflow.data.stages.filter import Filter
 from jaxflow.data.stages.flat_map import FlatMap, walk_to
-from jaxflow.data.stages.forms import Forms
 from jaxflow.data.stages.host_flat_map import HostFlatMap
 from jaxflow.data.stages.map import Map
-from jaxflow.data.stages.stage import INFINITE, UNKNOWN, Stage, Unary, form_at, pytree
-from jaxflow.data.threads import ThreadedEngine
 
 # Device data up to this long is counted when a stage is added. The rest waits until the count is needed.
 _AT_ONCE = 2**25

@@ -12,13 +12,13 @@ from jaxflow.core.blocks import block_size, dense, rows_by_shape, take_rows
 from jaxflow.core.device import narrow
 from jaxflow.core.keys import run_key
 from jaxflow.core.spec import field_name
-from jaxflow.data import state as states
-from jaxflow.data.chunks import DeviceChunks, HostChunks, chunk_size
-from jaxflow.data.compiled import fetch_for_step
-from jaxflow.data.deferring import deferred, finish
-from jaxflow.data.iterator import Reader
-from jaxflow.data.stages.function import weakly
-from jaxflow.data.stages.stage import Stage, pytree, static
+from jaxflow.data.functions.deferred import deferred, finish
+from jaxflow.data.functions.traced import weakly
+from jaxflow.data.protocol.stage import Stage, pytree, static
+from jaxflow.data.readers.chunks import DeviceChunks, HostChunks, chunk_size
+from jaxflow.data.readers.jit import fetch_for_step
+from jaxflow.data.readers.python import Reader
+from jaxflow.data.saved import states
 
 
 @pytree

@@ -15,12 +15,12 @@ from jaxflow.core.errors import UsageError
 from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes
-from jaxflow.data.chunks import chunk_size
+from jaxflow.data.functions.traced import weakly
 from jaxflow.data.options import Settings
-from jaxflow.data.stages.cursor import Fault, faults_in, raise_fault
-from jaxflow.data.stages.elements import renumber, zeros
-from jaxflow.data.stages.function import weakly
-from jaxflow.data.stages.stage import Stage, form_at
+from jaxflow.data.protocol.buffered import renumber, zeros
+from jaxflow.data.protocol.cursor import Fault, faults_in, raise_fault
+from jaxflow.data.protocol.stage import Stage, form_at
+from jaxflow.data.readers.chunks import chunk_size
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

@@ -13,9 +13,9 @@ from jaxflow.core.device import to_device
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError, RecordError
 from jaxflow.core.spec import device_dtype, field_name, is_numeric
-from jaxflow.data.stages.conform import SPEC_TRIES, Conformer, record_error
-from jaxflow.data.stages.sources import Constant, Slices, Source
-from jaxflow.data.stages.stage import Stage, check_length, pytree, static
+from jaxflow.data.functions.records import SPEC_TRIES, Conformer, record_error
+from jaxflow.data.protocol.stage import Stage, check_length, pytree, static
+from jaxflow.data.sources.arrays import Constant, Slices, Source
 
 _MEND = "with from_source(..., transform=), which gets each record untouched"
 

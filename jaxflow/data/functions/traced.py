@@ -21,8 +21,8 @@ from jaxflow.core.opaque import Opaque
 from jaxflow.core.padding import Masked
 from jaxflow.core.spec import RaggedSpec, Spec, device_dtype, field_name, merge_specs, spec_of
 from jaxflow.core.tracing import Program, trace_program
-from jaxflow.data.stages.forms import MAX_BRANCHES
-from jaxflow.data.stages.stage import Stage, pytree, static
+from jaxflow.data.protocol.shapes import MAX_BRANCHES
+from jaxflow.data.protocol.stage import Stage, pytree, static
 
 # Checks a function's result and gives it its final form: `finish(result, element, label)`.
 Finish = Callable[[Any, Any, str], Any]

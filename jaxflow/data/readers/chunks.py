@@ -16,14 +16,14 @@ from jaxflow.core.blocks import join, take_rows
 from jaxflow.core.engine import Engine
 from jaxflow.core.errors import Error
 from jaxflow.core.keys import Key
+from jaxflow.data.functions.traced import weakly
 from jaxflow.data.options import AUTOTUNE, Settings
-from jaxflow.data.stages.cursor import faults_in, raise_fault
-from jaxflow.data.stages.elements import read_first
-from jaxflow.data.stages.forms import slice_runs
-from jaxflow.data.stages.function import weakly
-from jaxflow.data.stages.stage import INFINITE, Stage, discard
-from jaxflow.data.state import Position, like
-from jaxflow.data.threads import ThreadedEngine
+from jaxflow.data.protocol.buffered import read_first
+from jaxflow.data.protocol.cursor import faults_in, raise_fault
+from jaxflow.data.protocol.shapes import slice_runs
+from jaxflow.data.protocol.stage import INFINITE, Stage, discard
+from jaxflow.data.readers.workers import ThreadedEngine
+from jaxflow.data.saved.states import Position, like
 
 # Reading that keeps this pace, give or take the slack, gains less from a thread than handing over the GIL costs.
 _QUICK_ELEMENT_SECONDS, _QUICK_BYTE_SECONDS, _SLACK_SECONDS = 2e-5, 2e-9, 1e-2

@@ -8,18 +8,18 @@ import jax
 
 from jaxflow.core.columns import Column
 from jaxflow.core.tracing import Program
+from jaxflow.data.functions.traced import UserFunction
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.sources.arrays import Constant, Slices
+from jaxflow.data.sources.columns import Columns, Records
+from jaxflow.data.sources.generator import Generator
 from jaxflow.data.stages.filter import Filter
-from jaxflow.data.stages.function import UserFunction
-from jaxflow.data.stages.generator import Generator
 from jaxflow.data.stages.host_flat_map import HostFlatMap
 from jaxflow.data.stages.host_map import HostMap
-from jaxflow.data.stages.host_sources import Columns, Records
 from jaxflow.data.stages.map import Map
 from jaxflow.data.stages.padded_batch import Bucket
 from jaxflow.data.stages.shuffle import Shuffle
 from jaxflow.data.stages.slice import Limit, Select, Slice
-from jaxflow.data.stages.sources import Constant, Slices
-from jaxflow.data.stages.stage import Stage
 
 Traced = tuple[Program, list[Any]]
 Role = Literal["generate", "map", "host_map", "reshuffle", "slice", "limit", "select", "filter"]

@@ -12,9 +12,9 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import run_key
-from jaxflow.data.stages.cursor import Held, Promise, Row
-from jaxflow.data.stages.forms import MAX_BRANCHES
-from jaxflow.data.stages.stage import Stage, form_at
+from jaxflow.data.protocol.cursor import Held, Promise, Row
+from jaxflow.data.protocol.shapes import MAX_BRANCHES
+from jaxflow.data.protocol.stage import Stage, form_at
 
 
 class PeekingEngine(HostEngine):

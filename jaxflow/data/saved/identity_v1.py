@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxflow.core.columns import ArrayColumn, array_fingerprint
 from jaxflow.core.fingerprint import ValueDigest, digest, host_array
-from jaxflow.data.dependencies import dependencies
-from jaxflow.data.identity import Identity, traced_identity
-from jaxflow.data.samples import weights
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.protocol.dependencies import dependencies
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.saved.identity import Identity, traced_identity
+from jaxflow.data.saved.samples import weights
 
 
 def compare(saved: Identity, pipeline: Stage) -> tuple[str | None, str]:

@@ -10,8 +10,8 @@ from jaxflow.core import counter
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import Spec, device_dtype
-from jaxflow.data.stages.cursor import OVERFLOWED, Fault
-from jaxflow.data.stages.stage import Pulled, Unary, pytree
+from jaxflow.data.protocol.cursor import OVERFLOWED, Fault
+from jaxflow.data.protocol.stage import Pulled, Unary, pytree
 
 
 class Numbered(Unary):

@@ -4,8 +4,8 @@ import bisect
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jaxflow.data.stages.forms import Forms
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.protocol.shapes import Forms
+from jaxflow.data.protocol.stage import Stage
 
 
 class Numbering:

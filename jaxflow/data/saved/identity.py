@@ -21,10 +21,10 @@ from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.fingerprint import ValueDigest, digest, equations, host_array, jaxpr_digest
 from jaxflow.core.spec import Spec
 from jaxflow.core.user_code import is_own_class
-from jaxflow.data import samples
-from jaxflow.data.dependencies import dependencies
-from jaxflow.data.stages.function import label_of
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.functions.traced import label_of
+from jaxflow.data.protocol.dependencies import dependencies
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.saved import samples
 
 Identity = dict[str, Any]  # JSON
 
@@ -131,7 +131,7 @@ def _libraries() -> dict[str, str]:
         each for name in ("optax", "flax", "equinox") for each in importlib.metadata.distributions(name=name)
     )
     # A checkout changes while its version number stays, so jaxflow counts by its source.
-    source = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    source = [path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
     return {each.name: each.version for each in found} | {"jaxflow": digest(source)[:8]}
 
 

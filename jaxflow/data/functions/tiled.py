@@ -26,8 +26,8 @@ from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.spec import RaggedSpec, Spec, field_name, is_numeric, spec_bytes
 from jaxflow.core.tracing import Program, is_opaque
-from jaxflow.data.stages.function import UserFunction
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.functions.traced import UserFunction
+from jaxflow.data.protocol.stage import Stage
 
 # Blocks go through in tiles of one size, so that a function is compiled once for each shape
 # and an element's bits do not depend on the size of the block it came in.

@@ -10,7 +10,7 @@ import jax
 from jaxflow.core.counter import Counter
 from jaxflow.core.device import is_traced
 from jaxflow.core.keys import Key, fold, mix, seed_words, word
-from jaxflow.data.stages.stage import Stage, pytree, static
+from jaxflow.data.protocol.stage import Stage, pytree, static
 
 
 @dataclass

@@ -21,7 +21,7 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError, Error
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import merge_specs
-from jaxflow.data.stages.forms import Forms, Runs
+from jaxflow.data.protocol.shapes import Forms, Runs
 
 INFINITE = -1
 UNKNOWN = -2

@@ -20,9 +20,9 @@ from jaxflow.core.columns import native, object_array
 from jaxflow.core.errors import RecordError, StateError
 from jaxflow.core.keys import Key
 from jaxflow.core.nesting import check_depth
-from jaxflow.data.identity import difference, outline
-from jaxflow.data.stages.cursor import Fault, Held, Row, Scratch
-from jaxflow.data.stages.stage import Stage
+from jaxflow.data.protocol.cursor import Fault, Held, Row, Scratch
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.saved.identity import difference, outline
 
 VERSION = 1
 

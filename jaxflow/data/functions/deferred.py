@@ -15,12 +15,12 @@ from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.keys import jax_key
 from jaxflow.core.spec import is_numeric
-from jaxflow.data.stages.function import UserFunction, weakly
+from jaxflow.data.functions.traced import UserFunction, weakly
+from jaxflow.data.protocol.stage import Stage, Unary, pytree, static
 from jaxflow.data.stages.map import Map
 from jaxflow.data.stages.repeat import Repeat
 from jaxflow.data.stages.shuffle import Shuffle
 from jaxflow.data.stages.slice import Select, Slice
-from jaxflow.data.stages.stage import Stage, Unary, pytree, static
 from jaxflow.data.stages.window import Window
 
 OwnRows = Callable[[int], np.ndarray] | None

@@ -1,0 +1,1 @@
+"""What is stored about a pipeline: iterator states, cache files and identities."""
