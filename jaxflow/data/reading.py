@@ -51,6 +51,24 @@ class Readable:
     def _cardinality(self) -> int:
         return resolve.cardinality(self._stage, self._settings)
 
+    @property
+    def _known_length(self) -> int | None:
+        """The number of elements, if that is known without reading any."""
+        return self._stage.length if self._stage.length >= 0 and not self._stage.unsure else None
+
+    @property
+    def _is_endless(self) -> bool:
+        return self._stage.endless
+
+    @property
+    def _is_random(self) -> bool:
+        return self._stage.random
+
+    @property
+    def _usual_spec(self) -> Any:
+        """The spec of the commonest shape of element, such as a full batch."""
+        return self._stage.layout(self._stage.forms.known[0])
+
     def __len__(self) -> int:
         if self._cardinality < 0:
             raise UsageError(

@@ -148,7 +148,7 @@ class MinibatchSource:
         while room > 0 and not self._is_spent():
             if (element := self._sweep.peek()) is _END:
                 # An empty sweep ends the source, unless a random filter may have more luck next time.
-                if not self._dataset._stage.random or (empty_sweeps := empty_sweeps + 1) > _MAX_EMPTY_SWEEPS:
+                if not self._dataset._is_random or (empty_sweeps := empty_sweeps + 1) > _MAX_EMPTY_SWEEPS:
                     break
                 self._sweep = _Sweep(self._dataset, self._seed, self._sweep.number + 1)
                 continue

@@ -114,8 +114,7 @@ class Validation:
 
 def _usual_batch(data: Dataset, trained_on: Any) -> Any:
     """The shapes of a batch of `data`, or None. A size that only reading would tell is the training batch's."""
-    stage = data._stage
-    specs, structure = jax.tree.flatten(stage.layout(stage.forms.known[0]))
+    specs, structure = jax.tree.flatten(data._usual_spec)
     if not all(is_numeric(spec.dtype) for spec in specs):
         return None
     shapes = [spec.shape for spec in specs]

@@ -99,7 +99,7 @@ class _Host:
 
 
 def _dataset_batches(data: Any, batch_size: int | None, steps: int | None, seed: Any) -> Iterator[Any]:
-    if steps is None and data._stage.endless:
+    if steps is None and data._is_endless:
         raise ArgumentError("predict: the dataset is endless. Give steps=, add take(n) or remove repeat().")
     if batch_size is not None:
         data = data.batch(batch_size)

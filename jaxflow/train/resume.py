@@ -158,7 +158,7 @@ class Resumer:
     def _check(self, path: Path, stored: Stored) -> None:
         if found := outline_difference(stored.info["model"], self.model):
             raise StateError(f"{path} was saved for another model: {found} Use a new folder for a new run.")
-        saved, comparison = stored.info["identity"], Comparison(self.training.data._stage)
+        saved, comparison = stored.info["identity"], Comparison(self.training.data)
         for part in ("seed", "data"):
             self._judge(path, part, comparison.of(part, saved[part], self.identity[part]))
         self.same_pipeline = not comparison.pipeline_differs
@@ -192,7 +192,7 @@ class Resumer:
         self.changed.add(part)
 
     def _keeps_order(self, saved: dict[str, Any]) -> bool:
-        if "seed" in self.changed and self.training.data._stage.random:
+        if "seed" in self.changed and self.training.data._is_random:
             return False
         return self.same_pipeline or same_order(saved["data"]["program"], self.identity["data"]["program"])
 

@@ -265,13 +265,12 @@ def optional_count(value: Any, name: str) -> int | None:
 
 
 def steps_in(data: Dataset, caller: str, limit: str) -> int | None:
-    """The batches in a pass, if that is known."""
-    count = data.cardinality()
-    if data._stage.endless:
+    """The batches in a pass, if that is known. Counting them would read the data an extra time."""
+    if data._is_endless:
         raise ArgumentError(
             f"{caller}: the dataset is endless. Give {limit}=, add take(n) or remove repeat()."
         )
-    return count if count >= 0 else None
+    return data._known_length
 
 
 def seed_number(seed: Any) -> int:

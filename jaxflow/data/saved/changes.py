@@ -4,6 +4,8 @@ Only what is sure is a change, since a refusal costs a preempted job its restart
 with JAX, with the backend and with jaxflow itself, so where those differ it can raise no more than a doubt.
 """
 
+from typing import Any
+
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.saved import identity_v1, samples
 from jaxflow.data.saved.identity import Identity, difference
@@ -12,8 +14,8 @@ from jaxflow.data.saved.identity import Identity, difference
 class Comparison:
     """Compares a saved identity with this run's, part by part, and gathers the doubts that are left."""
 
-    def __init__(self, data: Stage) -> None:
-        self.data = data
+    def __init__(self, dataset: Any) -> None:
+        self.data: Stage = dataset._stage
         self.doubts: dict[str, str] = {}
         self.pipeline_differs = False
 
