@@ -104,8 +104,8 @@ class _Feeds:
         stacked: Any = _StackedBatches(batches, owns, self.lanes)
         return Segment(stacked, start, stop)
 
-    def get_state(self) -> Any:
-        return {seed: feed.get_state() for seed, feed in self.feeds.items()}
+    def get_state(self, buffer: Any) -> Any:
+        return {seed: feed.get_state(buffer) for seed, feed in self.feeds.items()}
 
     def close(self) -> None:
         for feed in self.feeds.values():
