@@ -8,7 +8,7 @@ object array.
 import abc
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,25 +16,51 @@ import numpy as np
 from jaxflow.core.files import file_stamp
 from jaxflow.core.spec import Spec, spec_of
 
+Block = Any
+Specs = Any  # a `Spec`, or a tuple or dict of them
 
-class Column(abc.ABC):
-    """Rows with random access. `from_tensor_slices` takes one wherever it takes an array."""
+
+class Source(abc.ABC):
+    """The base class for a format of your own, which `Dataset.from_source` turns into a dataset.
+
+    Set `spec` to the `Spec` of one row, or to a tuple or dict of them, and write `__len__` and `read`.
+    If rows are stored in groups that are read together, set `blocks` to the number of rows in each group.
+    Each call of `read` is then for the rows of one group.
+    """
+
+    spec: Specs
+    blocks: Sequence[int] | None = None
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of rows, which must not change: `return len(self.offsets)`."""
+
+    @abc.abstractmethod
+    def read(self, indices: np.ndarray) -> Block:
+        """The batch of these rows: `return {"x": self.x[indices], "name": [self.names[i] for i in indices]}`.
+
+        `indices` is an int64 array in any order, and may repeat a row. The batch has the structure of `spec`.
+        Each field is an array with a row for each index, or a list or `Ragged` if it is text or varies in size.
+        Several threads may call this at once, and a later call must not change an earlier batch.
+        """
+
+    def fingerprint(self) -> str | None:
+        """Text that changes when the rows do: `return f"{self.path}:{os.stat(self.path).st_mtime_ns}"`.
+
+        This is optional. Without it, `cache(filename)` reads every row to learn whether its file is stale.
+        """
+        return None
+
+
+class Column(Source):
+    """A source whose batches are trusted to be blocks. `from_tensor_slices` takes one in place of an array."""
 
     @property
     @abc.abstractmethod
-    def spec(self) -> Any:
-        """The `Spec` of one row, or a pytree of them if a row has several fields."""
+    def spec(self) -> Specs: ...  # type: ignore[override]
 
     @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def read(self, rows: np.ndarray) -> Any:
-        """The block of these rows, which come in any order and may repeat. Must be thread-safe."""
-
-    @abc.abstractmethod
-    def fingerprint(self) -> str:
-        """A string that changes when the rows do, so that a stale file cache is not used."""
+    def fingerprint(self) -> str: ...
 
 
 class ArrayColumn(Column):

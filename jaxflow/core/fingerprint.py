@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxflow.core.columns import Column, array_fingerprint
 from jaxflow.core.files import file_stamp
+from jaxflow.core.source import CheckedSource
 from jaxflow.core.user_code import INSTALLED, UserCode
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -181,6 +182,8 @@ class ValueDigest:
         )
 
     def _mutable(self, value: Any) -> Any:
+        if isinstance(value, CheckedSource):
+            self._user_code.note(type(value.source))
         if isinstance(value, Column):
             return value.fingerprint()
         if isinstance(value, list):
