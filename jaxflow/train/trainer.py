@@ -178,7 +178,6 @@ class Trainer:
         # An optimiser makes its state from Python scalars, which a transfer guard would refuse.
         with jax.transfer_guard("allow"):
             model = jax.tree.map(lambda leaf: strong(jnp.asarray(leaf)), model)
-            wide = jax.tree.map(lambda p: p.astype(jnp.promote_types(p.dtype, jnp.float32)), model.params)
             opt_state = self._optimizer.init(model.params)
             averages = (
                 self._ema is not None or self._optimizer.scored_params(opt_state, model.params) is not None
@@ -192,7 +191,7 @@ class Trainer:
                 if is_traced(seed)
                 else jax.device_put(np.array(seed_words(seed))),
                 lr_scale=jax.device_put(np.float32(1)),
-                ema=wide if averages else None,
+                ema=jax.tree.map(_widened, model.params) if averages else None,
             )
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
@@ -321,6 +320,11 @@ def _test_inputs(model: Model | TrainState, seed: Any = 0) -> tuple[Model, Any, 
         return model.eval_model, model.step, words
     _check_model(model)
     return model, np.int32(0), words
+
+
+def _widened(param: jax.Array) -> jax.Array:
+    """`param` in at least float32, in which an average does not stall."""
+    return param.astype(jnp.promote_types(param.dtype, jnp.float32))
 
 
 def _check_model(model: Any) -> None:

@@ -1,5 +1,6 @@
 """What would fail at the end of an epoch fails before its first step, or leaves the epoch saved."""
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -51,6 +52,12 @@ def test_validation_that_cannot_be_scored(validation):
 def test_a_figure_that_will_not_exist(callback, message):
     with pytest.raises(jf.ArgumentError, match=message):
         fit(CrashAt(1), callback, validation_data=(X, Y))
+
+
+def test_weights_that_cannot_be_stored(tmp_path):
+    hooks = [CrashAt(1), callbacks.ModelCheckpoint(tmp_path / "weights")]
+    with pytest.raises(jf.DataError, match="ModelCheckpoint cannot store"):
+        jf.loop(lambda state, x, key: (state, {}), jnp.zeros(2, jnp.float8_e3m4), X, callbacks=hooks)
 
 
 def test_figures_that_only_running_can_tell_are_waited_for():

@@ -280,6 +280,26 @@ def test_the_pipeline_and_step_lower_for_accelerators(platform):
     assert "callback" not in text
 
 
+def test_float8_parameters_are_trained():
+    model = jf.Model(lambda w, x: x * w.astype(jnp.float32), jnp.ones((), jnp.float8_e4m3fn))
+    x = np.ones(8, np.float32)
+    run = jf.Trainer(optax.sgd(0.25), optax.squared_error).fit(model, (x, 2 * x), verbose=0)
+    assert run.model.params.dtype == jnp.float8_e4m3fn and float(run.model.params) == 1.5
+
+
+def test_the_first_epoch_decodes_a_filtered_record_once():
+    (x, y), decoded = blobs(400), []
+
+    def decode(row):
+        decoded.append(row)
+        return x[row], y[row]
+
+    data = jf.Dataset.range(400).host_map(decode).filter(lambda x, y: y > 0).batch(8)
+    run = TRAINER.fit(linear_model(), data, verbose=0)
+    assert int(run.state.step) == -(-(y > 0).sum() // 8)
+    assert 400 <= len(decoded) < 440
+
+
 def test_a_leak_is_refused():
     rows = jf.Dataset.from_tensor_slices(blobs()).shuffle()
     with pytest.raises(jf.Error, match="split"):

@@ -11,9 +11,9 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.files import PathLike, file_errors
-from jaxflow.core.storage import load_arrays, save_arrays
+from jaxflow.core.storage import load_arrays, require_storable, save_arrays
 from jaxflow.train.callbacks.callback import Callback, Figures, Logs
-from jaxflow.train.leaves import from_named, named_leaves, outline_difference, outline_of
+from jaxflow.train.leaves import by_name, from_named, named_leaves, outline_difference, outline_of
 from jaxflow.train.state import TrainState
 
 WEIGHTS_VERSION = 1
@@ -210,6 +210,10 @@ class ModelCheckpoint(_Monitor):
     ) -> None:
         super().__init__(monitor, mode, 0.0)
         self.filepath, self.save_best_only = str(filepath), save_best_only
+
+    def on_train_begin(self, logs: Logs) -> None:
+        super().on_train_begin(logs)
+        require_storable(by_name(self.model, "model"), "ModelCheckpoint")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self.save_best_only and not self._improves(epoch, logs):
