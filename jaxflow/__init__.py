@@ -31,12 +31,12 @@ if TYPE_CHECKING:
     from jaxflow.graph.saving import load, save
     from jaxflow.minibatch.source import MinibatchSource
     from jaxflow.train import callbacks, metrics
-    from jaxflow.train.checkpoint import Checkpoint
+    from jaxflow.train.checkpoint.checkpoint import Checkpoint
     from jaxflow.train.loop import loop
-    from jaxflow.train.model import Model
+    from jaxflow.train.model.model import Model
+    from jaxflow.train.scoring.weights import Weighted
     from jaxflow.train.sweep import sweep
     from jaxflow.train.trainer import Trainer
-    from jaxflow.train.weights import Weighted
 
 __version__ = "0.1.0"
 
@@ -52,16 +52,16 @@ _MODULES = {
 }
 _HOMES = {
     "AUTOTUNE": "data.options",
-    "Checkpoint": "train.checkpoint",
+    "Checkpoint": "train.checkpoint.checkpoint",
     "Dataset": "data.dataset",
     "Function": "graph.function",
     "INFINITE": "data.protocol.stage",
     "MinibatchSource": "minibatch.source",
-    "Model": "train.model",
+    "Model": "train.model.model",
     "Options": "data.options",
     "Trainer": "train.trainer",
     "UNKNOWN": "data.protocol.stage",
-    "Weighted": "train.weights",
+    "Weighted": "train.scoring.weights",
     "load": "graph.saving",
     "load_graphdef": "graph.graphdef",
     "loop": "train.loop",

@@ -13,7 +13,7 @@ import numpy as np
 from jaxflow.core import keys
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, DataError
-from jaxflow.train.model import Model
+from jaxflow.train.model.model import Model
 
 __all__ = ["cnn", "mlp"]
 

@@ -19,8 +19,8 @@ from jaxflow.core.spec import spec_bytes
 from jaxflow.data.dataset import Dataset
 from jaxflow.graph.feeds import listing
 from jaxflow.train import metrics
-from jaxflow.train.checkpoint import Checkpoint
-from jaxflow.train.model import Model
+from jaxflow.train.checkpoint.checkpoint import Checkpoint
+from jaxflow.train.model.model import Model
 from jaxflow.train.trainer import Trainer
 
 _CACHE_BYTES = 1 << 30

@@ -16,7 +16,7 @@ from jaxflow.core.spec import Spec
 from jaxflow.graph.feeds import check_shape, conform, listing, unknown_name
 from jaxflow.graph.program import Program
 from jaxflow.graph.tracing import abstract, parameter_names, trace_program
-from jaxflow.train.model import Model
+from jaxflow.train.model.model import Model
 
 __all__ = ["Function", "trace"]
 

@@ -11,7 +11,7 @@ from jaxflow.core.errors import UsageError
 from jaxflow.graph.exported import Flat, row_by_row
 from jaxflow.graph.program import TracedProgram
 from jaxflow.graph.structure import plain
-from jaxflow.train.model import Model
+from jaxflow.train.model.model import Model
 
 
 class LoadedProgram(TracedProgram):

@@ -20,7 +20,7 @@ from jaxflow.graph.portable import UnrunnableError, deserialize, serialize
 from jaxflow.graph.program import TracedProgram, output_positions
 from jaxflow.graph.structure import decode, encode, plain, restorer
 from jaxflow.graph.tracing import abstract, shape_from, tracing_errors
-from jaxflow.train.model import Model, _Stateless
+from jaxflow.train.model.model import Model, _Stateless
 
 __all__ = ["load", "save"]
 

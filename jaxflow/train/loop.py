@@ -10,15 +10,15 @@ import numpy as np
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import fold, jax_key, run_key
 from jaxflow.data.saved.identity import program_identity
-from jaxflow.train import sums
 from jaxflow.train.callbacks.callback import Callback
-from jaxflow.train.checkpoint import Checkpoint
-from jaxflow.train.cursor import as_batches
-from jaxflow.train.program import Program
+from jaxflow.train.checkpoint.checkpoint import Checkpoint
+from jaxflow.train.run.cursor import as_batches
+from jaxflow.train.run.program import Program
+from jaxflow.train.run.training import Job, Settings, Training
+from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.totals import Scores, log_shares
+from jaxflow.train.scoring.weights import RowGuesses
 from jaxflow.train.state import Run
-from jaxflow.train.totals import Scores, log_shares
-from jaxflow.train.training import Job, Settings, Training
-from jaxflow.train.weights import RowGuesses
 
 
 def loop(

@@ -16,8 +16,8 @@ from jaxflow.core.padding import Masked
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
 from jaxflow.train.callbacks.callback import Hooks
-from jaxflow.train.staleness import capture
-from jaxflow.train.weights import count_rows, leading_sizes
+from jaxflow.train.model.staleness import capture
+from jaxflow.train.scoring.weights import count_rows, leading_sizes
 
 
 class _Inference:

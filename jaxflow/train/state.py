@@ -9,7 +9,7 @@ import numpy as np
 from jaxflow.core.errors import ArgumentError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
-from jaxflow.train.model import Model
+from jaxflow.train.model.model import Model
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,16 +15,16 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, TraceError, UsageError
 from jaxflow.train.callbacks.callback import Callback
-from jaxflow.train.checkpoint import Checkpoint, as_checkpoint
-from jaxflow.train.cursor import as_batches
-from jaxflow.train.evaluation import Validation, validation
-from jaxflow.train.model import Model
-from jaxflow.train.program import shapes_of
-from jaxflow.train.stacked import OutOfStep, StackedCursor, StackedProgram, stack, unstack
+from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint
+from jaxflow.train.model.model import Model
+from jaxflow.train.run.cursor import as_batches
+from jaxflow.train.run.evaluation import Validation, validation
+from jaxflow.train.run.program import shapes_of
+from jaxflow.train.run.stacked import OutOfStep, StackedCursor, StackedProgram, stack, unstack
+from jaxflow.train.run.training import Job, Settings, Training
+from jaxflow.train.scoring.totals import Scores, Totals
 from jaxflow.train.state import Run
-from jaxflow.train.totals import Scores, Totals
 from jaxflow.train.trainer import Trainer, _test_inputs
-from jaxflow.train.training import Job, Settings, Training
 
 Make = Callable[..., tuple[Trainer, Model]]
 Point = tuple[int, dict[str, Any]]

@@ -12,23 +12,23 @@ from jaxflow.core.device import is_traced, strong, to_device
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.keys import fold, jax_key, seed_words
 from jaxflow.data.saved.identity import program_identity
-from jaxflow.train import sums
 from jaxflow.train.callbacks.callback import Callback, Hooks
-from jaxflow.train.checkpoint import Checkpoint
-from jaxflow.train.cursor import as_batches, for_one_pass
-from jaxflow.train.evaluation import Evaluated, Evaluation, Validation, validation
-from jaxflow.train.gradient import Gradient, LossOfModel, differentiate
-from jaxflow.train.losses import Objective, Scored, Scorer, class_weight_table
+from jaxflow.train.checkpoint.checkpoint import Checkpoint
 from jaxflow.train.metrics.labels import ClassMetric, SkippingBadLabels
-from jaxflow.train.model import Model
-from jaxflow.train.optimizer import Optimizer
-from jaxflow.train.parallel import Placement
-from jaxflow.train.program import Program
-from jaxflow.train.progress import Progress
+from jaxflow.train.model.gradient import Gradient, LossOfModel, differentiate
+from jaxflow.train.model.model import Model
+from jaxflow.train.model.optimizer import Optimizer
+from jaxflow.train.run.cursor import as_batches, for_one_pass
+from jaxflow.train.run.evaluation import Evaluated, Evaluation, Validation, validation
+from jaxflow.train.run.placement import Placement
+from jaxflow.train.run.program import Program
+from jaxflow.train.run.progress import Progress
+from jaxflow.train.run.training import Job, Settings, Training, seed_number
+from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.losses import Objective, Scored, Scorer, class_weight_table
+from jaxflow.train.scoring.totals import Scores, Totals, add_scores, check_labels, results
+from jaxflow.train.scoring.weights import hides_nan, warn_of_nan_params, without_gaps
 from jaxflow.train.state import Run, TrainState
-from jaxflow.train.totals import Scores, Totals, add_scores, check_labels, results
-from jaxflow.train.training import Job, Settings, Training, seed_number
-from jaxflow.train.weights import hides_nan, warn_of_nan_params, without_gaps
 
 
 class Trainer:

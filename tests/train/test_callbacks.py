@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxflow as jf
-from jaxflow.train.stepper import Stepper
+from jaxflow.train.run.stepper import Stepper
 from tests.train.cases import (
     assert_close,
     assert_same_bits,

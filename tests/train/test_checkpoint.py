@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import jaxflow as jf
-from jaxflow.train import checkpoint as checkpoint_module
+from jaxflow.train.checkpoint import checkpoint as checkpoint_module
 from tests.train.cases import (
     Crash,
     CrashAt,

@@ -9,7 +9,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow.data.readers.feed import Feed
-from jaxflow.train.program import Mode
+from jaxflow.train.run.program import Mode
 from tests.train.cases import (
     assert_close,
     assert_same_bits,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxflow as jf
-from jaxflow.train import progress
+from jaxflow.train.run import progress
 from tests.train.cases import nothing_seen, record, seen
 
 NUMBERS = jf.Dataset.range(10)

@@ -6,7 +6,7 @@ import pytest
 from sklearn import metrics as sk
 
 import jaxflow as jf
-from jaxflow.train import sums
+from jaxflow.train.scoring import sums
 
 M = jf.metrics
 N = 300

@@ -13,7 +13,7 @@ from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.storage import load_arrays, require_storable, save_arrays
 from jaxflow.train.callbacks.callback import Callback, Figures, Logs
-from jaxflow.train.leaves import by_name, from_named, named_leaves, outline_difference, outline_of
+from jaxflow.train.checkpoint.leaves import by_name, from_named, named_leaves, outline_difference, outline_of
 from jaxflow.train.state import TrainState
 
 WEIGHTS_VERSION = 1

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
-from jaxflow.train import sums
 from jaxflow.train.metrics.labels import ClassMetric, Counts, Examples, histogram
 from jaxflow.train.metrics.metric import accumulate, ratio
+from jaxflow.train.scoring import sums
 
 
 @dataclass(frozen=True, kw_only=True)

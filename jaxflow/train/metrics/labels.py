@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.errors import DataError
-from jaxflow.train import sums
 from jaxflow.train.metrics.metric import Metric
+from jaxflow.train.scoring import sums
 
 # A compiled step cannot raise, so the state keeps the largest bad label for `result` to name.
 _NO_LABEL = np.finfo(np.float32).min

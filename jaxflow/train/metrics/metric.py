@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.padding import Padded
-from jaxflow.train import sums
-from jaxflow.train.totals import weighted
+from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.totals import weighted
 
 
 @dataclass(frozen=True)

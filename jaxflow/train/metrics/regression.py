@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
-from jaxflow.train import sums
 from jaxflow.train.metrics.metric import Average, Metric, namespace, ratio
+from jaxflow.train.scoring import sums
 
 
 def _errors(metric: Metric, outputs: Any, targets: Any, weight: Any) -> tuple[jax.Array, jax.Array, Any]:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.data.readers.feed import Feed, Segment
-from jaxflow.train.cursor import Cursor
-from jaxflow.train.program import Program, shapes_of
-from jaxflow.train.totals import Totals
+from jaxflow.train.run.cursor import Cursor
+from jaxflow.train.run.program import Program, shapes_of
+from jaxflow.train.scoring.totals import Totals
 
 
 class StackedProgram(Program):

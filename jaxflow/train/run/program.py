@@ -11,8 +11,8 @@ import numpy as np
 from jaxflow.core.errors import UsageError
 from jaxflow.train.metrics.labels import SkippingBadLabels
 from jaxflow.train.metrics.metric import Mean, Metric
-from jaxflow.train.staleness import Watch
-from jaxflow.train.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
+from jaxflow.train.model.staleness import Watch
+from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
 
 # step(state, batch, index within the epoch, what no step changes) -> (state, scores)
 Step = Callable[[Any, Any, Any, Any], tuple[Any, Scores]]

@@ -14,8 +14,8 @@ from jaxflow.core.nesting import parse_json
 from jaxflow.core.storage import Stored, require_storable
 from jaxflow.data.saved.changes import Comparison, same_order
 from jaxflow.data.saved.identity import pipeline_identity
-from jaxflow.train.checkpoint import Checkpoint, Writer, newest
-from jaxflow.train.leaves import (
+from jaxflow.train.checkpoint.checkpoint import Checkpoint, Writer, newest
+from jaxflow.train.checkpoint.leaves import (
     by_name,
     decode,
     encode,
@@ -24,11 +24,11 @@ from jaxflow.train.leaves import (
     outline_difference,
     outline_of,
 )
-from jaxflow.train.program import shapes_of
+from jaxflow.train.run.program import shapes_of
 from jaxflow.train.state import TrainState
 
 if TYPE_CHECKING:
-    from jaxflow.train.training import Training
+    from jaxflow.train.run.training import Training
 
 # describe(shapes of the state, shapes of a batch) -> {"optimizer" or "step": {"program": ..., setting: ...}}
 Describe = Callable[[Any, Any], dict[str, dict[str, Any]]]

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from optax import Params, Updates
 
-from jaxflow.train.losses import Scored
-from jaxflow.train.model import Model
-from jaxflow.train.optimizer import LossOfParams, ascent
+from jaxflow.train.model.model import Model
+from jaxflow.train.model.optimizer import LossOfParams, ascent
+from jaxflow.train.scoring.losses import Scored
 
 LossOfModel = Callable[[Model], tuple[jax.Array, Scored]]
 

@@ -10,7 +10,7 @@ from jaxflow.core.captured import Captured
 from jaxflow.core.columns import array_fingerprint
 from jaxflow.core.errors import TraceError
 from jaxflow.core.fingerprint import digest, host_array, jaxpr_digest
-from jaxflow.train.model import Model
+from jaxflow.train.model.model import Model
 
 # Traces a step on the shapes of its arguments.
 Trace = Callable[..., jax.stages.Traced]

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxflow.core.errors import DataError
 from jaxflow.core.padding import Masked, Padded
-from jaxflow.train import sums
+from jaxflow.train.scoring import sums
 
 
 @jax.tree_util.register_dataclass

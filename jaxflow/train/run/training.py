@@ -14,17 +14,17 @@ from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.keys import seed_words
 from jaxflow.data.dataset import Dataset
 from jaxflow.train.callbacks.callback import Figures, Hooks
-from jaxflow.train.checkpoint import as_checkpoint
-from jaxflow.train.cursor import Cursor
-from jaxflow.train.interrupts import Interrupts
-from jaxflow.train.leaves import outline_difference, outline_of
-from jaxflow.train.parallel import Placement
-from jaxflow.train.program import MAX_STEPS, Outline, Program
-from jaxflow.train.progress import Progress
-from jaxflow.train.resume import Describe, Resumer
+from jaxflow.train.checkpoint.checkpoint import as_checkpoint
+from jaxflow.train.checkpoint.leaves import outline_difference, outline_of
+from jaxflow.train.run.cursor import Cursor
+from jaxflow.train.run.interrupts import Interrupts
+from jaxflow.train.run.placement import Placement
+from jaxflow.train.run.program import MAX_STEPS, Outline, Program
+from jaxflow.train.run.progress import Progress
+from jaxflow.train.run.resume import Describe, Resumer
+from jaxflow.train.run.stepper import Stepper
+from jaxflow.train.scoring.weights import warn_of_nan_params
 from jaxflow.train.state import Run, TrainState
-from jaxflow.train.stepper import Stepper
-from jaxflow.train.weights import warn_of_nan_params
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,12 +12,12 @@ from jaxflow.core.spec import device_dtype, is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.saved.identity import check_no_leak
 from jaxflow.train.callbacks.callback import Hooks
-from jaxflow.train.cursor import Cursor, as_validation_batches
-from jaxflow.train.parallel import Placement
-from jaxflow.train.program import MAX_STEPS, Program, shapes_of
-from jaxflow.train.progress import Progress
-from jaxflow.train.stepper import Stepper
-from jaxflow.train.training import Training, optional_count, steps_in
+from jaxflow.train.run.cursor import Cursor, as_validation_batches
+from jaxflow.train.run.placement import Placement
+from jaxflow.train.run.program import MAX_STEPS, Program, shapes_of
+from jaxflow.train.run.progress import Progress
+from jaxflow.train.run.stepper import Stepper
+from jaxflow.train.run.training import Training, optional_count, steps_in
 
 
 @dataclass

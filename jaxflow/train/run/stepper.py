@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxflow.train.callbacks.callback import Hooks
-from jaxflow.train.cursor import Cursor
-from jaxflow.train.parallel import Placement
-from jaxflow.train.program import MAX_STEPS, Mode, Outline, Program
-from jaxflow.train.progress import Progress
-from jaxflow.train.totals import Totals, check_labels
+from jaxflow.train.run.cursor import Cursor
+from jaxflow.train.run.placement import Placement
+from jaxflow.train.run.program import MAX_STEPS, Mode, Outline, Program
+from jaxflow.train.run.progress import Progress
+from jaxflow.train.scoring.totals import Totals, check_labels
 
 
 class Stepper:

@@ -10,8 +10,8 @@ import numpy as np
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.padding import Masked
-from jaxflow.train import sums
-from jaxflow.train.weights import RowGuesses, Weighted, align, count_rows, product
+from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product
 
 # A compiled step cannot raise, so it keeps (largest bad label, number of classes) for the host to name.
 NO_LABEL = np.iinfo(np.int32).min

@@ -13,10 +13,10 @@ import optax
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
 from jaxflow.core.padding import Masked, Padded
-from jaxflow.train import sums
-from jaxflow.train.model import Model
-from jaxflow.train.totals import NO_LABEL, Scores, Share, log_shares, share, weighted, worse_label
-from jaxflow.train.weights import RowGuesses, Weighted, align, count_rows, product
+from jaxflow.train.model.model import Model
+from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.totals import NO_LABEL, Scores, Share, log_shares, share, weighted, worse_label
+from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product
 
 Loss = Callable[[Any, Any], Any]
 Objective = Callable[..., tuple[Any, Model, Any]]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import UsageError
-from jaxflow.train.parallel import is_key, whole
+from jaxflow.train.run.placement import is_key, whole
 
 
 def by_name(tree: Any, prefix: str) -> dict[str, Any]:

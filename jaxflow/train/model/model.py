@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxflow.core.errors import UsageError
-from jaxflow.train import adapters
+from jaxflow.train.model import adapters
 
 _UNCHANGED: Any = object()
 

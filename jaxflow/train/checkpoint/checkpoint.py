@@ -15,8 +15,8 @@ from jaxflow.core.errors import ArgumentError, FormatError, MissingFileError, St
 from jaxflow.core.files import PathLike, file_errors, refuse_url
 from jaxflow.core.locks import locked
 from jaxflow.core.storage import NewerFormatError, Stored, load_arrays, save_arrays
-from jaxflow.train.leaves import from_named, outline_difference, outline_of
-from jaxflow.train.model import Model
+from jaxflow.train.checkpoint.leaves import from_named, outline_difference, outline_of
+from jaxflow.train.model.model import Model
 
 VERSION = 2
 CHANGES = ("data", "optimizer", "seed", "step")
