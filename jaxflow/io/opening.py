@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jaxflow.core.errors import ArgumentError, Error, FormatError, MissingFileError, UsageError
-from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.files import PathLike, file_errors, refuse_url
 
 GZIP_MAGIC = b"\x1f\x8b"
 Paths = PathLike | Iterable[PathLike]
@@ -34,6 +34,7 @@ def warn(message: str) -> None:
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected a path, not {type(path).__name__}.")
+    refuse_url(path)
     return Path(path).expanduser()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxflow.core.columns import Column, object_array
+from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike
 from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
@@ -59,6 +60,9 @@ def _as_utf8(path: Path, encoding: str | None) -> Iterator[bytes] | None:
 
 
 def _line_offsets(path: Path, content: memoryview) -> np.ndarray:
+    if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        # Only its first line would fail as UTF-8. The others would come out with a NUL between the letters.
+        raise FormatError(f'{path} is UTF-16 text. Save it as UTF-8, or pass encoding="utf-16".')
     data = np.frombuffer(content, np.uint8)
     for line_end in b"\n\r":
         ends = [

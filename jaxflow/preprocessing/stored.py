@@ -1,7 +1,5 @@
 """Fitted transforms as JSON and arrays: in a file of their own, or inside a saved model."""
 
-import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +8,7 @@ import numpy as np
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike
+from jaxflow.core.nesting import parse_json
 from jaxflow.core.storage import NewerFormatError, load_arrays
 from jaxflow.preprocessing.discretization import Discretization
 from jaxflow.preprocessing.layer import KIND, to_stored
@@ -48,9 +47,10 @@ def from_stored(info: Any, arrays: Mapping[str, np.ndarray], place: Any = "The s
 
 
 def _tokens(text: bytes) -> np.ndarray:
-    if len(re.findall(rb"[\[{]", re.sub(rb'"(?:[^"\\]++|\\.)*+"?', b"", text))) > 1:
-        raise ValueError("its tokens are nested, and must be one flat list")
-    return object_array(json.loads(text))
+    tokens = parse_json(text, "its list of tokens")
+    if not isinstance(tokens, list) or not {list, dict}.isdisjoint(map(type, tokens)):
+        raise ValueError("its tokens are nested or missing, and must be one flat list")
+    return object_array(tokens)
 
 
 def load(path: PathLike) -> Any:

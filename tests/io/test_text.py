@@ -36,6 +36,12 @@ def test_encodings(file_of):
     assert list(jf.io.read_text_lines(file_of("a\né".encode("utf-16")), encoding="utf-16")) == ["a", "é"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_is_not_taken_for_utf8_past_the_first_line(file_of, encoding):
+    with pytest.raises(jf.FormatError, match='encoding="utf-16"'):
+        list(jf.io.read_text_lines(file_of("\ufeffhead\nbody".encode(encoding))).skip(1))
+
+
 @pytest.mark.parametrize("name", ["imdb_labelled.txt", "amazon_cells_labelled.txt"])
 def test_samples(samples, name):
     labels = [int(line.split("\t")[1]) for line in jf.io.read_text_lines(samples / "text" / name)]

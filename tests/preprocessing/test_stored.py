@@ -77,6 +77,7 @@ def test_a_constant_column_keeps_the_scale_of_its_version(tmp_path):
 def test_nested_tokens_are_refused():
     info, arrays = to_stored(P.StringLookup().adapt(["[[", '\\"[']))
     assert from_stored(info, arrays)(["[["]).tolist() != [0]
-    deep = np.frombuffer(b"[" * 100_000 + b"]" * 100_000, np.uint8)
-    with pytest.raises(jf.FormatError, match="flat list"):
-        from_stored(info, {key: deep if key.endswith(".json") else a for key, a in arrays.items()})
+    for depth, message in [(2, "flat list"), (100_000, "200 deep")]:
+        deep = np.frombuffer(b"[" * depth + b"]" * depth, np.uint8)
+        with pytest.raises(jf.FormatError, match=message):
+            from_stored(info, {key: deep if key.endswith(".json") else a for key, a in arrays.items()})
