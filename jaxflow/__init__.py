@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxflow import datasets, image, io, models, preprocessing
     from jaxflow.data.dataset import Dataset
     from jaxflow.data.options import AUTOTUNE, Options
-    from jaxflow.data.protocol.stage import INFINITE, UNKNOWN
+    from jaxflow.data.protocol.extent import INFINITE, UNKNOWN
     from jaxflow.graph.function import Function, trace
     from jaxflow.graph.graphdef import load_graphdef
     from jaxflow.graph.saving import load, save
@@ -55,12 +55,12 @@ _HOMES = {
     "Checkpoint": "train.checkpoint.checkpoint",
     "Dataset": "data.dataset",
     "Function": "graph.function",
-    "INFINITE": "data.protocol.stage",
+    "INFINITE": "data.protocol.extent",
     "MinibatchSource": "minibatch.source",
     "Model": "train.model.model",
     "Options": "data.options",
     "Trainer": "train.trainer",
-    "UNKNOWN": "data.protocol.stage",
+    "UNKNOWN": "data.protocol.extent",
     "Weighted": "train.scoring.weights",
     "load": "graph.saving",
     "load_graphdef": "graph.graphdef",

@@ -23,6 +23,21 @@ def block_size(block: Any) -> int:
     return len(jax.tree.leaves(block)[0])
 
 
+def block_bytes(block: Any) -> int:
+    """About how much memory a block takes."""
+    total = 0
+    for column in jax.tree.leaves(block):
+        if column.dtype != object:
+            total += column.nbytes if column.strides[0] else column[:1].nbytes
+        elif column.size:
+            items = column.flat[:: column.size // 257 + 1]
+            sizes = [
+                len(item) if isinstance(item, str | bytes) else getattr(item, "nbytes", 0) for item in items
+            ]
+            total += sum(sizes) * column.size // len(items)
+    return total
+
+
 def column_of(items: Sequence[Any]) -> np.ndarray:
     """A dense array if `items` are NumPy values of one shape, else an object array."""
     first = items[0]
@@ -73,9 +88,8 @@ def interleave(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
         return parts[0][1]
     size = sum(len(rows) for rows, _ in parts)
 
-    def merge(*columns: np.ndarray) -> np.ndarray:
-        if len({(column.shape[1:], column.dtype == object) for column in columns}) > 1:
-            columns = tuple(object_array(column) for column in columns)
+    def merge(*given: np.ndarray) -> np.ndarray:
+        columns = _alike(given)
         merged = np.empty((size, *columns[0].shape[1:]), np.result_type(*{c.dtype for c in columns}))
         for (rows, _), column in zip(parts, columns, strict=True):
             merged[rows] = column
@@ -86,8 +100,16 @@ def interleave(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
 
 def join(blocks: Sequence[Any]) -> Any:
     """These blocks end to end."""
-    ends = np.cumsum([0, *map(block_size, blocks)])
-    return interleave([(np.arange(ends[i], ends[i + 1]), block) for i, block in enumerate(blocks)])
+    if len(blocks) == 1:
+        return blocks[0]
+    return jax.tree.map(lambda *columns: np.concatenate(_alike(columns)), *blocks)
+
+
+def _alike(columns: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """Columns that can be merged: all dense with rows of one shape, or all with an object for each row."""
+    if len({(column.shape[1:], column.dtype == object) for column in columns}) > 1:
+        return [object_array(column) for column in columns]
+    return columns
 
 
 def rows_by_shape(columns: Sequence[np.ndarray], size: int) -> list[np.ndarray]:

@@ -13,7 +13,7 @@ import random
 import sys
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ _MOST_VALUES, _MOST_ITEMS, _MOST_DEPTH, _MOST_NUMBERS = 4096, 256, 12, 2**20
 class Captured:
     """The values that `function` reaches through its closure, globals and defaults, as they are now."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: object) -> None:
         self._function = function
         self._values = _values_read_by(function)
         self._own: set[str] = set()
@@ -102,7 +102,7 @@ def _differing(before: dict[str, object], after: dict[str, object]) -> list[str]
     return [name for name, value in before.items() if name in after and after[name] != value]
 
 
-def _values_read_by(function: Callable[..., Any]) -> dict[str, object]:
+def _values_read_by(function: object) -> dict[str, object]:
     # An object may be passed to a helper that picks its attributes, so the second look knows all their names.
     words: set[str] = set()
     _Look(words).at("", function)

@@ -1,5 +1,6 @@
 """The loop primitives with which a stage is written once, for the device and for the host."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,10 @@ class Engine:
     def cond(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return jax.lax.cond(condition, then, otherwise)
 
+    def count_reached(self, edges: Sequence[int], values: Any) -> Any:
+        """For each of `values`, how many of the ascending `edges` it is at or above."""
+        return sum((values >= values.dtype.type(edge) for edge in edges), jnp.zeros(values.shape, np.int32))
+
     def take(self, tree: Any, rows: Any) -> Any:
         """These rows of every leaf, clamped to those that exist."""
         return jax.tree.map(lambda leaf: jnp.take(leaf, rows, axis=0, mode="clip"), tree)
@@ -72,10 +77,42 @@ class HostEngine(Engine):
     on_host = True
     xp = np  # type: ignore[assignment]
 
+    def __init__(
+        self,
+        max_rejections: int = Engine.max_rejections,
+        chunk_bytes: int = 4 * 2**20,
+        *,
+        peeks: bool = False,
+        on_demand: bool = False,
+    ) -> None:
+        super().__init__(max_rejections)
+        self.chunk_bytes = chunk_bytes
+        self.peeks = peeks  # a generator keeps what it gives, for the next reader
+        self.on_demand = on_demand  # nothing is to be taken from a generator before it is asked for
+        self._pieces: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def rows_within_budget(self, rows: int, size: int) -> int:
+        """How many rows to take at once, where `rows` of them took `size` bytes."""
+        # With some slack, so that rows whose size was estimated well are cut as was planned.
+        return max(self.chunk_bytes * 5 // 4 * rows // max(size, 1), 1)
+
+    def piece_size(self, stage: object) -> int:
+        """How many of a stage's elements to take at once: one at first, and more while they prove small."""
+        return self._pieces.get(stage, 1)
+
+    def note_piece(self, stage: object, rows: int, size: int) -> None:
+        self._pieces[stage] = min(16 * self.piece_size(stage), self.rows_within_budget(rows, size))
+
+    def note_bytes(self, size: int) -> None:
+        """Called with the size of each block that is computed on the way to a chunk."""
+
     def run_all(
         self, owner: Any, work: Callable[[Any], Any], items: Sequence[Any], workers: int
     ) -> list[Any]:
-        """`work` on each of `items`, in order. An engine that has threads uses `workers` of them."""
+        """`work` on each of `items`, in order. An engine that has threads uses `workers` of them.
+
+        Calls with an equal `owner` are taken to be alike, when it chooses how many.
+        """
         return [work(item) for item in items]
 
     def note_wait(self, seconds: float) -> None:
@@ -105,6 +142,9 @@ class HostEngine(Engine):
 
     def cond(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return then() if condition else otherwise()
+
+    def count_reached(self, edges: Sequence[int], values: Any) -> Any:
+        return np.searchsorted(np.array(edges, values.dtype), values, side="right")
 
     def take(self, tree: Any, rows: Any) -> Any:
         return jax.tree.map(lambda leaf: np.asarray(leaf).take(rows, axis=0, mode="clip"), tree)

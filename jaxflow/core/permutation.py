@@ -28,10 +28,19 @@ def swap_or_not(engine: Engine, key: Key, indices: Any, size: Any) -> Any:
     """The swap-or-not shuffle of Hoang, Morris and Rogaway: uniform at tiny sizes, and `size` may be traced."""
     xp, modulus = engine.xp, word(size)
 
-    def swap(step: Any, x: Any) -> Any:
+    def round_numbers(step: Any) -> tuple[Any, Any]:
         secret = _round_key(key, step)
-        partner = (mix(secret) % modulus + modulus - x) % modulus
-        return xp.where(mix(xp.maximum(x, partner) ^ ~secret) >> word(31) == 1, partner, x)
+        return ~secret, mix(secret) % modulus + modulus
+
+    # On a few indices NumPy's time goes to its calls, so it works out all rounds' numbers in one.
+    few = engine.on_host and np.size(indices) <= _SMALL
+    steps = np.arange(_SWAP_ROUNDS).reshape(-1, *[1] * np.ndim(indices))
+    secrets, sums = round_numbers(steps) if few else ((), ())
+
+    def swap(step: Any, x: Any) -> Any:
+        secret, total = (secrets[step], sums[step]) if few else round_numbers(step)
+        partner = (total - x) % modulus
+        return xp.where(mix(xp.maximum(x, partner) ^ secret) >> word(31) == 1, partner, x)
 
     return engine.times(_SWAP_ROUNDS, swap, word(indices)).astype(indices.dtype)
 

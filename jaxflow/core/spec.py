@@ -97,6 +97,11 @@ def spec_bytes(spec: Any) -> int:
     )
 
 
+def size_varies(spec: Any) -> bool:
+    """Whether `spec_bytes` has to guess."""
+    return any(None in leaf.shape or not is_numeric(leaf.dtype) for leaf in jax.tree.leaves(spec))
+
+
 def field_name(path: Any) -> str:
     """How messages refer to the leaf at a pytree path."""
     return f"field {jax.tree_util.keystr(path)}" if path else "the element"

@@ -1,5 +1,6 @@
 """Tracing a user's function once into a program whose closed-over arrays are arguments."""
 
+import functools
 import os
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from jax.extend.core import Literal
 
 from jaxflow.core.device import strong
 from jaxflow.core.errors import Error, TraceError
+from jaxflow.core.fingerprint import equations, jaxpr_digest
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.spec import Spec, device_dtype, field_name, is_numeric, spec_of
 
@@ -28,7 +30,7 @@ def is_opaque(spec: Spec) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class TracedFunction:
     """A traced function of a flat list of leaves.
 
     Its inputs are those leaves, with a sequence's length standing for an opaque one.
@@ -40,6 +42,12 @@ class Program:
     used: tuple[bool, ...]
     sources: tuple[int | None, ...]
     output: Any
+
+    @functools.cached_property
+    def key(self) -> object:
+        """Equal for two that compute the same. A callback's code is not in a jaxpr, so with one it is unique."""
+        calls_back = self.jaxpr.effects or any("callback" in e.primitive.name for e in equations(self.jaxpr))
+        return object() if calls_back else jaxpr_digest(self.jaxpr)
 
     def compute(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """The computed output leaves. Inputs that are not `used` may be None."""
@@ -56,12 +64,14 @@ class Program:
         return jax.tree.structure(self.output).unflatten(leaves)
 
 
-def trace_program(function: Callable[[Any], Any], layout: Any, label: str) -> tuple[Program, list[Any]]:
-    """Trace `function` on `layout`, a tuple of an element's spec and those of any further inputs.
+def trace_program(
+    function: Callable[[Any], Any], arguments_spec: Any, label: str
+) -> tuple[TracedFunction, list[Any]]:
+    """Trace `function` on `arguments_spec`, a tuple of an element's spec and those of any further inputs.
 
     Returns the program and the arrays that it closes over.
     """
-    paths, structure = jax.tree.flatten_with_path(layout)
+    paths, structure = jax.tree.flatten_with_path(arguments_spec)
     specs = tuple(spec for _, spec in paths)
     found: dict[str, Any] = {}
 
@@ -86,12 +96,12 @@ def trace_program(function: Callable[[Any], Any], layout: Any, label: str) -> tu
     except Error:
         raise
     except Exception as error:
-        raise _explained(error, label, layout) from error
+        raise _explained(error, label, arguments_spec) from error
     jaxpr = closed.jaxpr
     read = [variable for equation in jaxpr.eqns for variable in equation.invars] + list(jaxpr.outvars)
     live = {variable for variable in read if not isinstance(variable, Literal)}
     used = tuple(variable in live for variable in jaxpr.invars)
-    return Program(jaxpr, specs, used, found["sources"], found["output"]), list(closed.consts)
+    return TracedFunction(jaxpr, specs, used, found["sources"], found["output"]), list(closed.consts)
 
 
 def _abstract(spec: Spec) -> jax.ShapeDtypeStruct:
@@ -113,7 +123,7 @@ def _stand_in(spec: Spec, length: Any, complaint: str) -> Opaque:
     )
 
 
-def _explained(error: Exception, label: str, layout: Any) -> TraceError:
+def _explained(error: Exception, label: str, arguments_spec: Any) -> TraceError:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -133,7 +143,7 @@ def _explained(error: Exception, label: str, layout: Any) -> TraceError:
             "Its function is compiled once, before any data is seen.\n"
             "    write it with jax.numpy, or run plain Python with host_map(...)"
         )
-    message = f"{label} failed{place} on an element like {layout[0]}: {type(error).__name__}: {error}"
-    if any(map(is_opaque, jax.tree.leaves(layout))):
+    message = f"{label} failed{place} on an element like {arguments_spec[0]}: {type(error).__name__}: {error}"
+    if any(map(is_opaque, jax.tree.leaves(arguments_spec))):
         message += "\nStrings and sequences of varying length can only be computed on in host_map(...)."
     return TraceError(message)

@@ -1,47 +1,64 @@
 """`Dataset`: the chainable face of a pipeline."""
 
-import builtins
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
+from jaxflow.core.aliases import Array, Cursor, Element, ElementSpec
 from jaxflow.core.arguments import integer
-from jaxflow.core.columns import ArrayColumn, Column
+from jaxflow.core.device import inside_jit, is_traced
+from jaxflow.core.engine import Engine
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.files import PathLike
-from jaxflow.core.keys import Seed
-from jaxflow.data import composing
-from jaxflow.data.functions.traced import Finish, UserFunction, as_decision, as_element
-from jaxflow.data.options import AUTOTUNE, Options, Settings
+from jaxflow.core.keys import Key, Seed, run_key
+from jaxflow.data.functions.traced import with_eager
+from jaxflow.data.options import AUTOTUNE, Options, Settings, worker_count
+from jaxflow.data.protocol.extent import INFINITE
 from jaxflow.data.protocol.keys import Draw
-from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.readers import jit as compiled
-from jaxflow.data.reading import Readable
-from jaxflow.data.sources.columns import Records, constant_of, slices_of
-from jaxflow.data.sources.generator import Generator
-from jaxflow.data.stages import cache as caching
-from jaxflow.data.stages import split as splitting
+from jaxflow.data.protocol.stage import Stage, usual_spec, walk
+from jaxflow.data.readers import jit
+from jaxflow.data.readers.explain import explain, length_text
+from jaxflow.data.readers.indexed import elements_at
+from jaxflow.data.readers.jit import Carry, Step
+from jaxflow.data.readers.python import DatasetIterator, count_bare_read, fold_in_python
+from jaxflow.data.readers.stacked import to_arrays
+from jaxflow.data.sources.arrays import range_of
+from jaxflow.data.sources.columns import constant_of, slices_of
+from jaxflow.data.sources.generator import from_generator
+from jaxflow.data.sources.records import from_source
+from jaxflow.data.stages import lengths
+from jaxflow.data.stages.batch import batched
+from jaxflow.data.stages.bucket_by_sequence_length import bucketed
+from jaxflow.data.stages.cache import cached
+from jaxflow.data.stages.concatenate import concatenated
 from jaxflow.data.stages.empty import or_empty
 from jaxflow.data.stages.enumerate import Enumerate
-from jaxflow.data.stages.filter import Filter, TakeWhile
-from jaxflow.data.stages.host_flat_map import as_stage
-from jaxflow.data.stages.host_map import HostMap
+from jaxflow.data.stages.filter import filtered
+from jaxflow.data.stages.flat_map_traced import flat_mapped
+from jaxflow.data.stages.host_map import host_mapped
 from jaxflow.data.stages.ignore_errors import ignoring_errors
-from jaxflow.data.stages.lengths import resolved_if_cheap
-from jaxflow.data.stages.map import Map, RandomMap
-from jaxflow.data.stages.pack import Pack
-from jaxflow.data.stages.padded_batch import PaddedBatch, Padding
-from jaxflow.data.stages.repeat import Repeat
-from jaxflow.data.stages.slice import END, Slice
+from jaxflow.data.stages.interleave import interleaved
+from jaxflow.data.stages.map import mapped
+from jaxflow.data.stages.pack import packed
+from jaxflow.data.stages.padded_batch import Padding, padded
+from jaxflow.data.stages.repeat import repeated
+from jaxflow.data.stages.sample_from_datasets import sampled
+from jaxflow.data.stages.shuffle import shuffled
+from jaxflow.data.stages.slice import is_peek, sharded, skipped, sliced, taken
+from jaxflow.data.stages.split import split
+from jaxflow.data.stages.take_while import taken_while
+from jaxflow.data.stages.unbatch import unbatched
+from jaxflow.data.stages.window import windows
+from jaxflow.data.stages.zip import zipped
 
 _Result = TypeVar("_Result")
 
 
 @jax.tree_util.register_pytree_node_class
-class Dataset(Readable):
+class Dataset:
     """An immutable sequence of elements, which are pytrees of arrays. Every method returns a new dataset.
 
     Start from `range`, `from_tensor_slices` or another of the static methods.
@@ -51,48 +68,43 @@ class Dataset(Readable):
     [[0, 1, 4, 9], [16, 25]]
     """
 
+    _stage: Stage
+    _settings: Settings
     # JAX rebuilds pytrees around placeholder leaves, which have no shapes to check.
     _is_rebuilt = False
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         raise UsageError(
             "A Dataset is not built directly.\n    write:  jf.Dataset.from_tensor_slices(arrays)"
         )
 
     def tree_flatten(self) -> tuple[tuple[Stage], Settings]:
         if not self._is_rebuilt:
-            compiled.require_device(self._compilable)
+            jit.require_device(self._compilable)
         return (self._compilable,), self._settings
 
     @classmethod
     def tree_unflatten(cls, settings: Settings, children: tuple[Stage]) -> "Dataset":
         dataset = object.__new__(cls)
-        Readable.__init__(dataset, children[0], settings)
+        dataset._stage, dataset._settings = children[0], settings
         dataset._compilable, dataset._is_rebuilt = children[0], True
         return dataset
 
-    def __deepcopy__(self, memo: Any) -> "Dataset":
+    def __deepcopy__(self, memo: object) -> "Dataset":
         return self
 
     def _then(self, stage: Stage) -> "Dataset":
         return _dataset(stage, self._settings)
-
-    def _function(
-        self, f: Callable[..., Any], name: str, finish: Finish, keyed: bool = False
-    ) -> UserFunction:
-        return UserFunction.add(f, name, self._stage, finish, eager=self._settings.eager, keyed=keyed)
 
     # Make
 
     @staticmethod
     def range(*bounds: int) -> "Dataset":
         """The integers of `range(stop)` or `range(start, stop, step)`. They take no memory."""
-        if not 1 <= len(bounds) <= 3:
-            raise UsageError("range() takes (stop), (start, stop) or (start, stop, step).")
-        return _dataset(composing.range_of(*bounds))
+        return _dataset(range_of(*bounds))
 
     @staticmethod
-    def from_tensor_slices(tensors: Any, *more: Any) -> "Dataset":
+    def from_tensor_slices(tensors: Element, *more: Element) -> "Dataset":
         """The rows of an array, or of a tuple or dict of arrays.
 
         Numbers are copied to the device. With strings, a memory map or a `Ragged`, all stay on the host.
@@ -100,7 +112,7 @@ class Dataset(Readable):
         return _dataset(slices_of((tensors, *more) if more else tensors))
 
     @staticmethod
-    def from_tensors(tensors: Any) -> "Dataset":
+    def from_tensors(tensors: Element) -> "Dataset":
         """A dataset whose one element is `tensors`."""
         return _dataset(constant_of(tensors))
 
@@ -110,12 +122,12 @@ class Dataset(Readable):
         tree = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
         leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Dataset | list))
         stages, settings = _combined(leaves, "zip()")
-        return _dataset(composing.zipped(stages, structure), settings)
+        return _dataset(zipped(stages, structure), settings)
 
     @staticmethod
     def sample_from_datasets(
         datasets: Sequence["Dataset"],
-        weights: Any = None,
+        weights: Array = None,
         seed: Seed | None = None,
         stop_on_empty_dataset: bool | None = None,
     ) -> "Dataset":
@@ -124,82 +136,46 @@ class Dataset(Readable):
         If an input can end, `stop_on_empty_dataset` must say whether to stop there or go on with the others.
         """
         stages, settings = _combined(list(datasets), "sample_from_datasets()")
-        return _dataset(composing.sampled(stages, weights, seed, stop_on_empty_dataset), settings)
+        return _dataset(sampled(stages, weights, seed, stop_on_empty_dataset), settings)
 
     @staticmethod
     def from_source(
         source: Any,
-        element_spec: Any = None,
+        element_spec: ElementSpec = None,
         *,
         num_parallel_calls: int | None = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> "Dataset":
-        """The records of anything with `__len__` and `__getitem__`, read on the host as they are needed.
+        """The records of a `jf.Source`, or of anything with `__len__` and `__getitem__`, read on the host as needed.
 
         Pass `element_spec` if their shapes vary, and `num_parallel_calls` if reading is slow and thread-safe.
         `transform` gets each record untouched (a PIL image, a None, nested lists) and returns the element.
         """
-        if transform is not None and not callable(transform):
-            raise UsageError(f"from_source()'s transform must be a function, not {transform!r}.")
-        if transform is None and hasattr(source, "iloc") and source.ndim == 2:
-            raise UsageError(
-                "from_source() was given a table, whose rows would lose their columns' names and dtypes.\n"
-                "    write:  from_tensor_slices(dict(frame))"
-            )
-        if (
-            isinstance(source, np.ndarray | jax.Array)
-            and source.dtype != object
-            and source.ndim
-            and not (element_spec or transform)
-        ):
-            array = np.asarray(source)
-            source = (
-                {name: ArrayColumn(array[name]) for name in array.dtype.names}
-                if array.dtype.names
-                else ArrayColumn(array)
-            )
-            return _dataset(slices_of(source))
-        if isinstance(source, Column) and element_spec is None and transform is None:
-            return _dataset(slices_of(source))
-        if isinstance(source, dict | str | bytes) or not all(
-            hasattr(source, x) for x in ("__len__", "__getitem__")
-        ):
-            raise UsageError(
-                f"from_source() needs records that can be read by number, not a {type(source).__name__}. "
-                "Use from_tensor_slices() for columns, or from_generator() for an iterator."
-            )
-        return _dataset(Records.of(source, element_spec, composing.workers(num_parallel_calls), transform))
+        return _dataset(from_source(source, element_spec, worker_count(num_parallel_calls), transform))
 
     @staticmethod
-    def from_generator(make_iterator: Callable[[], Iterable[Any]], element_spec: Any = None) -> "Dataset":
+    def from_generator(
+        make_iterator: Callable[[], Iterable[Element]], element_spec: ElementSpec = None
+    ) -> "Dataset":
         """The elements of `make_iterator()`, which is called anew for each pass."""
-        if not callable(make_iterator):
-            raise UsageError(
-                "from_generator() calls its argument for each pass, so it needs the function, not an iterator.\n"
-                "    write:  from_generator(records)  or  from_generator(lambda: records(path))"
-            )
-        return _dataset(Generator.of(make_iterator, element_spec))
+        return _dataset(from_generator(make_iterator, element_spec))
 
     # Compute
 
-    def map(self, map_func: Callable[..., Any], num_parallel_calls: int | None = None) -> "Dataset":
+    def map(self, map_func: Callable[..., Element], num_parallel_calls: int | None = None) -> "Dataset":
         """Apply a JAX function to each element. It is traced now, and vectorised whatever `num_parallel_calls` is."""
-        composing.workers(num_parallel_calls)
-        function = self._function(map_func, "map", as_element)
-        return self._then(composing.in_each_pass(self._stage, lambda parent: Map(parent, function)))
+        worker_count(num_parallel_calls)
+        return self._then(mapped(self._stage, self._settings, map_func))
 
-    def random_map(self, map_func: Callable[..., Any], seed: Seed | None = None) -> "Dataset":
+    def random_map(self, map_func: Callable[..., Element], seed: Seed | None = None) -> "Dataset":
         """Like `map`, with `map_func(key, ...)` given a fresh key for each element, pass and epoch."""
-        function, draw = self._function(map_func, "random_map", as_element, keyed=True), Draw.of(seed)
-        return self._then(
-            composing.in_each_pass(self._stage, lambda parent: RandomMap(parent, function, draw))
-        )
+        return self._then(mapped(self._stage, self._settings, map_func, Draw.of(seed)))
 
     def host_map(
         self,
-        map_func: Callable[..., Any],
+        map_func: Callable[..., Element],
         num_parallel_calls: int | None = AUTOTUNE,
-        element_spec: Any = None,
+        element_spec: ElementSpec = None,
         random: bool = False,
         *,
         seed: Seed | None = None,
@@ -209,29 +185,39 @@ class Dataset(Readable):
         With `random=True` the function first gets a NumPy `Generator`. Without `element_spec` it is
         called once more on the first element, to learn the spec.
         """
-        if not callable(map_func):
-            raise UsageError(f"host_map() takes a function, not {map_func!r}.")
-        if seed is not None and not random:
-            raise ArgumentError("host_map() was given a seed, which only random=True uses.")
-        workers, draw = composing.workers(num_parallel_calls), Draw.of(seed) if random else None
-        return self._then(
-            composing.in_each_pass(
-                self._stage, lambda parent: HostMap.of(parent, map_func, workers, element_spec, draw)
-            )
-        )
+        workers = worker_count(num_parallel_calls)
+        return self._then(host_mapped(self._stage, map_func, workers, element_spec, random, seed))
 
-    def filter(self, predicate: Callable[..., Any]) -> "Dataset":
+    def filter(self, predicate: Callable[..., Element]) -> "Dataset":
         """Keep the elements for which a JAX function returns true."""
-        stage = Filter(self._stage, self._function(predicate, "filter", as_decision))
-        return self._then(resolved_if_cheap(stage, self._settings))
+        return self._then(filtered(self._stage, self._settings, predicate))
 
     def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
         """Join the datasets that `map_func` builds from each element. If it cannot be traced, it runs on the host."""
-        return self._then(composing.flat_mapped(self._stage, self._settings, map_func, _as_stage))
+        return self._then(flat_mapped(self._stage, self._settings, map_func))
 
-    def take_while(self, predicate: Callable[..., Any]) -> "Dataset":
+    def interleave(
+        self,
+        map_func: Callable[..., "Dataset"],
+        cycle_length: int,
+        block_length: int = 1,
+        num_parallel_calls: int | None = None,
+    ) -> "Dataset":
+        """Like `flat_map`, but with `cycle_length` inner datasets open, which give `block_length` elements in turn.
+
+        `map_func` is plain Python. `num_parallel_calls` of them are read at once, which never changes the order.
+
+        >>> letters = jf.Dataset.from_tensor_slices(["ab", "cde", "f"])
+        >>> mixed = letters.interleave(lambda word: jf.Dataset.from_tensor_slices(list(word)), 2)
+        >>> "".join(mixed)
+        'acbdef'
+        """
+        workers = worker_count(num_parallel_calls)
+        return self._then(interleaved(self._stage, map_func, cycle_length, block_length, workers))
+
+    def take_while(self, predicate: Callable[..., Element]) -> "Dataset":
         """End before the first element for which a JAX function returns false."""
-        return self._then(TakeWhile(self._stage, self._function(predicate, "take_while", as_decision)))
+        return self._then(taken_while(self._stage, self._settings, predicate))
 
     def enumerate(self) -> "Dataset":
         """Elements become `(position, element)`."""
@@ -239,7 +225,7 @@ class Dataset(Readable):
 
     def ignore_errors(self) -> "Dataset":
         """Skip host records that fail. They are logged, and counted in the iterator's `skipped`."""
-        return self._then(ignoring_errors(self._stage)) if self._stage.host_reason else self
+        return self._then(ignoring_errors(self._stage))
 
     # Order
 
@@ -248,51 +234,42 @@ class Dataset(Readable):
     ) -> "Dataset":
         """A random permutation of each pass. Only a stream uses `buffer_size`, and it must be given one."""
         return self._then(
-            composing.shuffled(self._stage, self._settings, buffer_size, seed, bool(reshuffle_each_iteration))
+            shuffled(self._stage, self._settings, buffer_size, seed, bool(reshuffle_each_iteration))
         )
 
     def repeat(self, count: int | None = None) -> "Dataset":
         """`count` passes, or endless ones for None or -1. Each pass draws afresh."""
-        passes = -1 if count is None else integer(count, "repeat()'s count", -1)
-        return self._then(Repeat(self._stage, None if passes == -1 else passes))
+        return self._then(repeated(self._stage, count))
 
-    def take(self, count: Any) -> "Dataset":
+    def take(self, count: int | Array) -> "Dataset":
         """At most the first `count` elements, or all for -1. `count` may be traced."""
-        return self._then(composing.taken(self._stage, count))
+        return self._then(taken(self._stage, count))
 
     def skip(self, count: int) -> "Dataset":
         """Leave out the first `count` elements, or all for -1."""
-        count = integer(count, "skip()'s count", -1)
-        return self._then(
-            Slice(self._stage, builtins.range(0) if count == -1 else builtins.range(count, END))
-        )
+        return self._then(skipped(self._stage, count))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """Every `num_shards`-th element, from `index` on. Later random stages draw afresh in each shard."""
-        num_shards, index = integer(num_shards, "num_shards", 1), integer(index, "shard()'s index", 0)
-        if index >= num_shards:
-            raise ArgumentError(f"shard()'s index must be below num_shards ({num_shards}), not {index}.")
-        return self._then(Slice(self._stage, builtins.range(index, END, num_shards), is_shard=True))
+        return self._then(sharded(self._stage, num_shards, index))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
         """This dataset, then the other. Their structure, ranks and dtypes must agree; sizes need not."""
         (first, second), settings = _combined([self, dataset], "concatenate()")
-        return _dataset(composing.concatenated(first, second, settings), settings)
+        return _dataset(concatenated(first, second, settings), settings)
 
     def split(
-        self, fractions: Sequence[float], seed: Seed = 0, stratify: Callable[..., Any] | None = None
+        self, fractions: Sequence[float], seed: Seed = 0, stratify: Callable[..., Element] | None = None
     ) -> tuple["Dataset", ...]:
         """Random parts that share no row, decided by `seed` alone. `stratify` gives an element's class."""
-        return tuple(
-            self._then(part)
-            for part in splitting.split(self._stage, self._settings, fractions, seed, stratify)
-        )
+        return tuple(map(self._then, split(self._stage, self._settings, fractions, seed, stratify)))
 
     def __getitem__(self, index: Any) -> Any:
         """The element at an index (of seed 0, epoch 0), or the dataset of a slice."""
         if isinstance(index, slice):
-            return self._then(composing.sliced(self._stage, self._settings, index))
-        return self._element(index)
+            return self._then(sliced(self._stage, self._settings, index))
+        index = index if is_traced(index) else integer(index, "An index into a dataset")
+        return elements_at(self._indexed, run_key(0, 0), index)
 
     # Group
 
@@ -301,17 +278,11 @@ class Dataset(Readable):
 
         With `pad_remainder` every batch is a `Masked`, and the padding repeats a real row.
         """
-        if drop_remainder and pad_remainder:
-            raise ArgumentError("batch() can drop the remainder or pad it, not both.")
-        size, remainder = (
-            integer(batch_size, "batch_size", 1),
-            "drop" if drop_remainder else "pad" if pad_remainder else "keep",
-        )
-        return self._then(composing.windows(self._stage, size, size, 1, remainder))
+        return self._then(batched(self._stage, batch_size, drop_remainder, pad_remainder))
 
     def unbatch(self) -> "Dataset":
         """The rows of each element, without those that a `Masked` marks as padding."""
-        return self._then(composing.unbatched(self._stage, self._settings))
+        return self._then(unbatched(self._stage, self._settings))
 
     def window(
         self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
@@ -320,38 +291,28 @@ class Dataset(Readable):
 
         Each short window at the end has a shape of its own to compile, so most uses want `drop_remainder`.
         """
-        size, stride = integer(size, "window()'s size", 1), integer(stride, "window()'s stride", 1)
-        shift = size if shift is None else integer(shift, "window()'s shift", 1)
-        return self._then(
-            composing.windows(self._stage, size, shift, stride, "drop" if drop_remainder else "keep")
-        )
+        return self._then(windows(self._stage, size, shift, stride, drop_remainder))
 
     def padded_batch(
         self,
         batch_size: int,
-        padded_shapes: Any = None,
-        padding_values: Any = None,
+        padded_shapes: Element = None,
+        padding_values: Element = None,
         drop_remainder: bool = False,
     ) -> "Dataset":
         """Batch, turning each field of varying length into a `Padded`.
 
         Its width is the next power of two, unless `padded_shapes` gives one: an int, or one for each field.
         """
-        size, padding = (
-            integer(batch_size, "batch_size", 1),
-            Padding(self._stage, "padded_batch()", padded_shapes, padding_values),
-        )
-        return self._then(
-            PaddedBatch(self._stage, size, size, 1, "drop" if drop_remainder else "keep", padding)
-        )
+        return self._then(padded(self._stage, batch_size, padded_shapes, padding_values, drop_remainder))
 
     def bucket_by_sequence_length(
         self,
-        element_length_func: Callable[..., Any] | None = None,
+        element_length_func: Callable[..., Element] | None = None,
         bucket_boundaries: Sequence[int] = (),
         bucket_batch_sizes: int | Sequence[int] = (),
-        padded_shapes: Any = None,
-        padding_values: Any = None,
+        padded_shapes: Element = None,
+        padding_values: Element = None,
         *,
         drop_remainder: bool = False,
     ) -> "Dataset":
@@ -362,7 +323,7 @@ class Dataset(Readable):
         """
         padding = Padding(self._stage, "bucket_by_sequence_length()", padded_shapes, padding_values)
         return self._then(
-            composing.bucketed(
+            bucketed(
                 self._stage,
                 element_length_func,
                 bucket_boundaries,
@@ -377,9 +338,7 @@ class Dataset(Readable):
 
         In each row, segments count from 1 and positions from 0. Segment 0 pads the last row.
         """
-        stage = Pack(self._stage, integer(length, "pack()'s length", 1))
-        stage.layout(0)
-        return self._then(stage)
+        return self._then(packed(self._stage, length))
 
     # Run
 
@@ -395,7 +354,7 @@ class Dataset(Readable):
         The file is reused while the pipeline, your code that it reaches and its input files are unchanged.
         A `version` stands in for that code: the file is then reused until you give another.
         """
-        return self._then(caching.cached(self._stage, self._settings, filename, freeze_randomness, version))
+        return self._then(cached(self._stage, self._settings, filename, freeze_randomness, version))
 
     def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
         """Set how many elements are prepared ahead, rounded up to whole chunks. 0 turns that off."""
@@ -407,28 +366,206 @@ class Dataset(Readable):
         if not isinstance(options, Options):
             raise UsageError(f"with_options() takes a jf.Options, not {options!r}.")
         settings = self._settings.updated(options)
-        return _dataset(composing.with_eager(self._stage, settings.eager), settings)
+        return _dataset(with_eager(self._stage, settings.eager), settings)
 
     def apply(self, transformation_func: Callable[["Dataset"], _Result]) -> _Result:
         """`transformation_func(self)`, for chaining."""
         return transformation_func(self)
 
+    # Ask
+
+    @property
+    def element_spec(self) -> ElementSpec:
+        """A pytree of `Spec`, with `None` where a size varies."""
+        return self._stage.spec
+
+    def cardinality(self) -> int:
+        """The number of elements, `INFINITE` or `UNKNOWN`. After a filter on host data this reads the data once."""
+        return self._cardinality
+
+    @functools.cached_property
+    def _cardinality(self) -> int:
+        return lengths.cardinality(self._stage, self._settings)
+
+    @property
+    def _known_length(self) -> int | None:
+        """The number of elements, if that is known without reading any."""
+        return length if (length := self._stage.extent.sure_length) >= 0 else None
+
+    @property
+    def _is_endless(self) -> bool:
+        return self._stage.extent.endless
+
+    @property
+    def _is_random(self) -> bool:
+        return self._stage.randomness.random
+
+    @property
+    def _usual_spec(self) -> ElementSpec:
+        """The spec of the commonest shape of element, such as a full batch."""
+        return usual_spec(self._stage)
+
+    def __len__(self) -> int:
+        if self._cardinality < 0:
+            raise UsageError(
+                f"This dataset's length is {length_text(self._cardinality)}. Use cardinality(), or take()."
+            )
+        return self._cardinality
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {length_text(self._stage.extent.sure_length)} elements: {self.element_spec}>"
+
+    def explain(self) -> str:
+        """The stages as they will run, one on each line, with length, kind of access, place and spec."""
+        return explain(self._stage)
+
+    def to_arrays(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
+        """All elements, stacked: JAX arrays for device data, and NumPy arrays or `Ragged` for host data."""
+        stage = self._compilable if inside_jit() else self._stage
+        return to_arrays(stage, self._settings, run_key(*_or_zero(seed, epoch)))
+
+    # Read in Python
+
+    def __iter__(self) -> DatasetIterator:
+        iterator = self.iterate()
+        if self._is_random and not is_peek(self._stage):
+            iterator.after_first = functools.partial(count_bare_read, self._stage.randomness)
+        return iterator
+
+    def iterate(self, seed: Seed = 0, epoch: int = 0) -> DatasetIterator:
+        """An iterator over one epoch as JAX arrays, with `get_state()` and `set_state(state)`."""
+        return self._iterator(seed, epoch, numpy=False)
+
+    def as_numpy_iterator(self, seed: Seed = 0, epoch: int = 0) -> DatasetIterator:
+        """Like `iterate`, with NumPy arrays. It is much the faster for tiny elements."""
+        return self._iterator(seed, epoch, numpy=True)
+
+    def _iterator(self, seed: Seed, epoch: int, numpy: bool) -> DatasetIterator:
+        key = run_key(seed, epoch)
+        if inside_jit():
+            jit.require_device(self._compilable)
+        if inside_jit() or is_traced(key) or (not self._stage.traits.host_reason and is_traced(self._stage)):
+            raise UsageError(
+                "A Python loop cannot read a traced dataset.\n    use reduce(), scan(), at() or next()"
+            )
+        return DatasetIterator(self._stage, self._settings, key, numpy)
+
+    # Read inside jit
+
+    @functools.cached_property
+    def _compilable(self) -> Stage:
+        return with_eager(self._stage, False) if self._settings.eager else self._stage
+
+    @functools.cached_property
+    def _indexed(self) -> Stage:
+        stage = (
+            self._stage
+            if self._stage.extent.indexable_prefix
+            else lengths.resolved(self._stage, self._settings)
+        )
+        if not (stage.extent.indexable_prefix or stage.extent.indexable):
+            culprit = next(
+                each for each in walk(stage) if not (each.extent.indexable_prefix or each.extent.indexable)
+            )
+            raise UsageError(
+                f"This dataset can only be read in order, because of {culprit.describe()}.\n"
+                "    iterate over it, use next() or reduce(), or add .cache()"
+            )
+        return stage
+
+    def _key(self, seed: Seed | None, epoch: int | Array, reader: str) -> Key:
+        if seed is None and epoch is None and self._stage.randomness.random:
+            raise ArgumentError(
+                f"{reader}() on a dataset with a random stage needs seed= or epoch=, or every call would draw "
+                f"the same.\n    write:  {reader}(..., epoch=epoch)"
+            )
+        return run_key(*_or_zero(seed, epoch))
+
+    def at(self, indices: Array, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
+        """The elements at `indices`, stacked in their shape. Traced indices out of range are clamped."""
+        key = self._key(seed, epoch, "at")
+        return elements_at(self._indexed, key, indices)
+
+    def init(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
+        """The state before the first element, for `next`: a pytree of arrays."""
+        jit.require_device(self._compilable)
+        jit.require_one_shape(self._compilable, "next")
+        return jit.first_state(
+            self._compilable, Engine(self._settings.max_rejections), self._key(seed, epoch, "init")
+        )
+
+    def next(self, state: Cursor) -> tuple[Cursor, Element, Array]:
+        """`(state, element, ok)`. Past the end `ok` is false and `element` is filler."""
+        jit.require_device(self._compilable)
+        jit.require_one_shape(self._compilable, "next")
+        state, element, ok = jit.next_element(self._compilable, Engine(self._settings.max_rejections), state)
+        if self._compilable.extent.length_assumes_progress and not is_traced(ok) and not ok:
+            jit.check_faults(state, self._settings)
+        return state, element, ok
+
+    def reduce(
+        self,
+        initial: Carry,
+        f: Callable[[Carry, Element], Carry],
+        *,
+        seed: Seed | None = None,
+        epoch: int | Array = None,
+    ) -> Any:
+        """Fold `f(carry, element)` over one pass. A short last batch of known length is allowed.
+
+        >>> int(jf.Dataset.range(5).reduce(0, lambda total, x: total + x))
+        10
+        """
+        if not callable(f):
+            raise UsageError(f"reduce() needs a function, not {f!r}.\n    write:  reduce(initial, f)")
+        return self._fold(
+            lambda carry, x: (f(carry, x), None), initial, self._key(seed, epoch, "reduce"), "reduce"
+        )[0]
+
+    def scan(
+        self,
+        f: Step,
+        initial: Carry,
+        *,
+        seed: Seed | None = None,
+        epoch: int | Array = None,
+    ) -> tuple[Carry, Element]:
+        """`(carry, stacked outputs)` of `f(carry, element)`, like `lax.scan`. The length must be known."""
+        if not callable(f):
+            raise UsageError(f"scan() needs a function first, not {f!r}.\n    write:  scan(f, initial)")
+        return self._fold(f, initial, self._key(seed, epoch, "scan"), "scan")
+
+    def _fold(self, step: Step, carry: Carry, key: Key, reader: str) -> tuple[Carry, Element]:
+        if self._stage.extent.length == INFINITE:
+            raise UsageError(f"{reader}() needs a dataset that ends.\n    add .take(count)")
+        if self._stage.traits.host_reason and not (inside_jit() or is_traced((key, carry))):
+            return fold_in_python(DatasetIterator(self._stage, self._settings, key, numpy=False), step, carry)
+        jit.require_foldable(self._compilable, reader)
+        return jit.fold(self._compilable, self._settings, key, step, carry)
+
 
 def _dataset(stage: Stage, settings: Settings | None = None) -> Dataset:
     dataset = object.__new__(Dataset)
-    Readable.__init__(dataset, or_empty(stage), settings or Settings())
+    dataset._stage, dataset._settings = or_empty(stage), settings or Settings()
     return dataset
 
 
-def _combined(datasets: list[Any], place: str) -> tuple[list[Stage], Settings]:
+def _combined(datasets: list[Any], label: str) -> tuple[list[Stage], Settings]:
     """The stages of several datasets, and their settings, the later over the earlier."""
     if not datasets or not all(isinstance(each, Dataset) for each in datasets):
         found = ", ".join(type(each).__name__ for each in datasets) or "nothing"
-        raise UsageError(f"{place} takes datasets, but was given {found}.")
+        raise UsageError(f"{label} takes datasets, but was given {found}.")
     settings = datasets[0]._settings
     for each in datasets[1:]:
         settings = settings.updated(each._settings.given)
-    return [composing.with_eager(each._stage, settings.eager) for each in datasets], settings
+    return [
+        each._stage if each._settings.eager == settings.eager else with_eager(each._stage, settings.eager)
+        for each in datasets
+    ], settings
 
 
-_as_stage = as_stage(lambda result: result._stage if isinstance(result, Dataset) else None)
+def _or_zero(*values: Array) -> list[Array]:
+    return [0 if value is None else value for value in values]

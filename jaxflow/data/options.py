@@ -11,6 +11,13 @@ from jaxflow.core.errors import ArgumentError
 AUTOTUNE = -1
 
 
+def worker_count(num_parallel_calls: int | None) -> int:
+    if num_parallel_calls is None:
+        return 1
+    is_auto = integer(num_parallel_calls, "num_parallel_calls") == AUTOTUNE
+    return AUTOTUNE if is_auto else integer(num_parallel_calls, "num_parallel_calls", 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Given to `Dataset.with_options`. A setting left as None keeps its earlier value.
@@ -18,7 +25,7 @@ class Options:
     eager: call user functions element by element, untraced, for `print` and debuggers.
     max_rejections: how many elements in a row an endless filter may reject before it raises (a million).
     chunk_bytes: about how much data is computed in one go (4 MiB).
-    memory_budget: about how many bytes `AUTOTUNE` may read ahead (256 MiB).
+    memory_budget: about how many bytes a reader may hold, besides shuffle buffers (256 MiB).
     """
 
     eager: bool | None = None
@@ -55,7 +62,8 @@ class Settings:
 
     @property
     def chunk_bytes(self) -> int:
-        return min(self.given.chunk_bytes or 4 * 2**20, self.memory_budget // 2)
+        # Several chunks exist at once: one in use, those that wait, and the copies that make the next.
+        return min(self.given.chunk_bytes or 4 * 2**20, self.memory_budget // 12)
 
     @property
     def memory_budget(self) -> int:

@@ -14,7 +14,6 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, atomic_write
 from jaxflow.core.spec import Spec, spec_bytes
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.protocol.stage import INFINITE
 from jaxflow.io.opening import as_path
 from jaxflow.io.runs import offsets_of
 from jaxflow.io.streams import Stream, checked_streams
@@ -43,7 +42,7 @@ def write_ctf(
             "write_ctf takes a dataset of dicts of arrays, or a dict of arrays.\n"
             '    for pairs, write:  data.map(lambda x, y: {"features": x, "labels": y})'
         )
-    if data.cardinality() == INFINITE:
+    if data._is_endless:
         raise ArgumentError("write_ctf cannot write an endless dataset. Cut it with take().")
     streams = checked_streams(
         [_dense_stream(*item) for item in specs.items()] if streams is None else streams

@@ -8,7 +8,8 @@ from jaxflow.core.blocks import is_itemised
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.protocol.buffered import first_block
+from jaxflow.data.protocol.pulling import first_block
+from jaxflow.data.protocol.stage import walk
 from jaxflow.io.ctf import StreamColumns
 from jaxflow.io.streams import Stream
 
@@ -42,13 +43,13 @@ def holds_sequences(dataset: Dataset, key: Any, stream: Stream | None) -> bool:
     if stream is not None and len(spec.shape) > 1 and np.prod(spec.shape[1:]) == stream.dim:
         return True
     # A spec that was guessed from one element does not show what varies.
-    sample = first_block(dataset._stage, 64) if dataset._stage.guessed and spec.shape else None
+    sample = first_block(dataset._stage, 64) if dataset._stage.shapes.guessed and spec.shape else None
     return sample is not None and is_itemised(sample[key]) and len({item.shape for item in sample[key]}) > 1
 
 
 def sizing_stream(dataset: Dataset, streams: list[Stream]) -> str | None:
     """The stream with `defines_mb_size`, among `streams` or else among those that CTF files were read as."""
-    sources = (getattr(stage, "columns", None) for stage in dataset._stage.walk())
+    sources = (column for stage in walk(dataset._stage) for _, column in stage.dependencies.columns)
     streams = streams or [
         stream for source in sources if isinstance(source, StreamColumns) for stream in source.streams
     ]

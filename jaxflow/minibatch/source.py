@@ -11,7 +11,6 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
 from jaxflow.core.keys import Seed, seed_words
 from jaxflow.data.dataset import Dataset
-from jaxflow.data.protocol.stage import INFINITE
 from jaxflow.data.stages.minibatches import Minibatches, SequencePadding
 from jaxflow.io.streams import Stream
 from jaxflow.minibatch.data import MinibatchData
@@ -168,7 +167,7 @@ class MinibatchSource:
 
     def full_batch(self) -> dict[str, MinibatchData]:
         """The whole first sweep as one minibatch. The source's position does not move."""
-        if self._dataset.cardinality() == INFINITE:
+        if self._dataset._is_endless:
             raise ArgumentError("An endless dataset has no full batch. Leave out its repeat().")
         return self._minibatch(list(self._dataset.as_numpy_iterator(seed=self._seed)), True)
 

@@ -238,6 +238,12 @@ HOST_STREAMS = {
         on_host(6).flat_map(lambda n: counted(int(unless_sevenfold(n))).host_map(unless_sevenfold))
     ).ignore_errors(),
     "host flat_map packed": lambda: counted(2).flat_map(lambda n: sequences(int(n) + 9).pack(8)),
+    "interleave": lambda: (
+        counted(6).interleave(lambda n: on_host(int(n)).shuffle(), 3, 2, jf.AUTOTUNE).shuffle(2)
+    ),
+    "interleave skipping": lambda: (
+        on_host(6).interleave(lambda n: counted(int(unless_sevenfold(n))).host_map(unless_sevenfold), 2)
+    ).ignore_errors(),
     "masked shuffled": lambda: stream(on_host(9).batch(2, pad_remainder=True)).shuffle(2),
     "padded_batch": lambda: stream(sequences(9)).padded_batch(2),
     "pack": lambda: sequences(12).shuffle().pack(5),

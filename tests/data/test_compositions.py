@@ -97,7 +97,7 @@ def check(size, chain, chunk_bytes, shuffle):
         assert (sorted(found) == sorted(values)) if shuffle else found == values
     assert results[0] == results[1] == results[2]
     dataset = build(Dataset.range, size, chain)[0]
-    if not (dataset._stage.forms.open or dataset._stage.host_reason):
+    if not (dataset._stage.shapes.open or dataset._stage.traits.host_reason):
         assert without_noise(listed(dataset)) == values
         assert jax.jit(lambda d: d.reduce(0, checksum, seed=0))(dataset) == expected_checksum(dataset)
 

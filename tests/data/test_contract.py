@@ -101,7 +101,7 @@ def test_other_chunk_sizes_and_readers_give_the_same(row):
     check_resume(dataset.with_options(jf.Options(chunk_bytes=1)), elements)
     assert listed(dataset.with_options(jf.Options(eager=True)), **RUN) == elements
     assert fed(dataset) == fed(row.build(on_host)) == elements
-    if dataset._stage.indexable:
+    if dataset._stage.extent.indexable:
         assert [plain(dataset[i]) for i in range(len(dataset))] == listed(dataset)
         hosted = row.build(on_host)
         assert [plain(hosted[i]) for i in range(len(dataset))] == listed(dataset)
@@ -111,7 +111,7 @@ def test_other_chunk_sizes_and_readers_give_the_same(row):
 @pytest.mark.slow
 def test_compiled_readers_give_the_same(row):
     dataset, elements = checked(row, Dataset.range)
-    forms = dataset._stage.forms
+    forms = dataset._stage.shapes
     reduce = jax.jit(jax.vmap(lambda d, epoch: d.reduce(0, checksum, seed=3, epoch=epoch), (None, 0)))
     if not forms.open:
         assert reduce(dataset, jnp.arange(2)).tolist() == [
@@ -137,5 +137,5 @@ def test_compiled_readers_give_the_same(row):
     assert unstacked(dataset.to_arrays(**RUN)) == elements
     if dataset.cardinality() >= 0:
         assert unstacked(jax.jit(lambda d: d.scan(lambda c, x: (c, x), 0, **RUN)[1])(dataset)) == elements
-    if dataset._stage.indexable:
+    if dataset._stage.extent.indexable:
         assert unstacked(jax.jit(lambda d, i: d.at(i, **RUN))(dataset, jnp.arange(len(elements)))) == elements

@@ -269,3 +269,13 @@ def test_a_long_pass_moves_each_batch_to_the_device_as_it_is(tmp_path, rows):
     assert list(map(plain, batches)) == [
         (values[i : i + 3].tolist(), names[i : i + 3].tolist()) for i in range(0, rows, 3)
     ]
+
+
+def test_a_first_inner_dataset_that_is_empty_does_not_hide_the_spec():
+    shards = Dataset.range(3).flat_map(lambda n: Dataset.from_source(list(range(int(n)))))
+    assert listed(shards.batch(2)) == [[0, 0], [1]]
+
+
+def test_a_key_that_a_host_pipeline_would_have_to_hold_is_refused():
+    with pytest.raises(jf.DataError, match="key_data"):
+        listed(Dataset.from_source([1]).random_map(lambda key, x: key))

@@ -71,7 +71,7 @@ def test_a_state_of_another_pipeline_is_refused():
     for damaged, message in [
         ({}, "not a state"),
         (state | {"position": 1}, "checksum"),
-        (state | {"version": 2}, "Upgrade"),
+        (state | {"version": 3}, "Upgrade"),
     ]:
         with pytest.raises(jf.StateError, match=message):
             same.set_state(damaged)

@@ -2,15 +2,18 @@
 
 import contextlib
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import column_of, to_numpy
+from jaxflow.core.aliases import Array, Block, ElementSpec
+from jaxflow.core.blocks import block_bytes, column_of, to_numpy
+from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError, RecordError, UsageError
-from jaxflow.core.spec import Spec, field_name, is_numeric, spec_bytes, spec_of
+from jaxflow.core.spec import Spec, field_name, is_numeric, size_varies, spec_bytes, spec_of
+from jaxflow.data.protocol.traits import Cost
 
 # A record that Python handles on its own counts as at least this many bytes, which keeps chunks short.
 RECORD_BYTES = 2**14
@@ -96,8 +99,13 @@ class Conformer:
         return self._spec
 
     @property
-    def footprint(self) -> int:
-        return max(spec_bytes(self.spec_or_none()), RECORD_BYTES)
+    def cost(self) -> Cost:
+        spec = self.spec_or_none()
+        return Cost(max(spec_bytes(spec), RECORD_BYTES), is_guess=self.guessed or size_varies(spec))
+
+    @property
+    def declared(self) -> ElementSpec:
+        return None if self.guessed else self._spec
 
     def leaves(self, record: Any, describe: Callable[[], str]) -> tuple[Any, ...]:
         """The leaves of `record`, as copies of the right dtypes."""
@@ -115,6 +123,20 @@ class Conformer:
                 f"{self.label}: {describe()} does not fit {origin}, {self.spec}: {error}\n"
                 f"    mend it {self._mend}, pass an element_spec= that fits all, or skip it with ignore_errors()"
             ) from error
+
+    def computed(
+        self,
+        engine: HostEngine,
+        owner: Hashable,
+        compute: Callable[[int], tuple[Array, ...]],
+        count: int,
+        workers: int,
+    ) -> Block:
+        """The block whose row `i` has the leaves `compute(i)`, computed on the engine's threads."""
+        self.spec_or_none()  # before the threads need it
+        block = self.block(engine.run_all(owner, compute, range(count), workers))
+        engine.note_bytes(block_bytes(block))
+        return block
 
     def block(self, rows: list[tuple[Any, ...]]) -> Any:
         return jax.tree.structure(self.spec).unflatten(

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflow.core.aliases import Array, Block
 from jaxflow.core.blocks import (
     block_of,
     block_size,
@@ -25,9 +26,9 @@ from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.spec import RaggedSpec, Spec, field_name, is_numeric, spec_bytes
-from jaxflow.core.tracing import Program, is_opaque
+from jaxflow.core.tracing import TracedFunction, is_opaque
 from jaxflow.data.functions.traced import UserFunction
-from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stage import Stage, usual_spec, walk
 
 # Blocks go through in tiles of one size, so that a function is compiled once for each shape
 # and an element's bits do not depend on the size of the block it came in.
@@ -45,7 +46,7 @@ def call_on_block(function: UserFunction, parent: Stage, block: Any, keys: Key |
             _eager_element(function, parent, *pair) for pair in zip(elements_of(block), extra, strict=True)
         ]
         return block_of(results, function.label)
-    declared = parent.layout(parent.forms.known[0])
+    declared = usual_spec(parent)
     passes_on = function.serves(declared)
     columns, structure = jax.tree.flatten(block)
     # The spec of each column that the function sees as opaque, else None.
@@ -61,8 +62,8 @@ def call_on_block(function: UserFunction, parent: Stage, block: Any, keys: Key |
     parts = []
     for rows in groups:
         some, their_keys = (columns, keys) if len(groups) == 1 else take_rows((columns, keys), rows)
-        layout = structure.unflatten([spec or _row_spec(c) for c, spec in zip(some, opaque, strict=True)])
-        parts.append((rows, _call_compiled(function, layout, some, their_keys)))
+        rows_spec = structure.unflatten([spec or _row_spec(c) for c, spec in zip(some, opaque, strict=True)])
+        parts.append((rows, _call_compiled(function, rows_spec, some, their_keys)))
     return interleave(parts)
 
 
@@ -74,23 +75,29 @@ def _row_spec(column: np.ndarray) -> Spec:
     )
 
 
-def _call_compiled(function: UserFunction, layout: Any, columns: list[Any], keys: Key | None) -> Any:
-    program, constants = function.program(layout)
+def _call_compiled(function: UserFunction, rows_spec: Any, columns: list[Any], keys: Key | None) -> Any:
+    program, constants = function.program(rows_spec)
+    if len(columns) in program.sources:
+        raise DataError(
+            f"{function.label} returns its key, which a host pipeline cannot hold.\n"
+            "    return jax.random.key_data(key), and call wrap_key_data where it is used"
+        )
     if None not in program.sources:
         return program.assemble([], columns)
+    function.traces.compiled_for.note(program.inputs)
     size = len(columns[0])
     inputs: list[Any] = []
     for (path, spec), column, used in zip(
-        jax.tree.leaves_with_path(layout), columns, program.used, strict=False
+        jax.tree.leaves_with_path(rows_spec), columns, program.used, strict=False
     ):
-        place = f"{function.label}: {field_name(path)}"
+        label = f"{function.label}: {field_name(path)}"
         if not used:
             inputs.append(None)
         elif is_opaque(spec):
             inputs.append(np.fromiter((item.shape[0] for item in column), np.int32, size))
         else:
             # from_tensors() gives one array for all rows, which must not be copied for each.
-            inputs.append(narrow(column[:1] if column.strides[0] == 0 else dense(column, place), place))
+            inputs.append(narrow(column[:1] if column.strides[0] == 0 else dense(column, label), label))
     shared = tuple(each is not None and len(each) < size for each in inputs)
     weight = spec_bytes([spec for spec, one in zip(program.inputs, shared, strict=False) if not one])
     tile = min(
@@ -103,7 +110,7 @@ def _call_compiled(function: UserFunction, layout: Any, columns: list[Any], keys
         some = [each[0] if one else take_rows(each, rows) for each, one in zip(inputs, shared, strict=True)]
         tiles.append(
             _run_tile(
-                weakref.ref(program), shared, tile, *jax.device_put((constants, some, take_rows(keys, rows)))
+                _Compiled(program), shared, tile, *jax.device_put((constants, some, take_rows(keys, rows)))
             )
         )
     pieces = zip(*jax.device_get(tiles), strict=True)
@@ -112,9 +119,27 @@ def _call_compiled(function: UserFunction, layout: Any, columns: list[Any], keys
     )
 
 
+class _Compiled:
+    """A program as JAX's cache sees it: equal to any other that computes the same, and not kept alive.
+
+    So a `map` that is built again for each inner dataset of a `flat_map` is compiled once.
+    """
+
+    def __init__(self, program: TracedFunction) -> None:
+        self.program, self._key = weakref.ref(program), program.key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Compiled) and self._key == other._key
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run_tile(weak: Any, shared: tuple[bool, ...], tile: int, constants: Any, inputs: Any, keys: Any) -> Any:
-    program: Program = weak()  # so that JAX's cache does not keep it
+def _run_tile(
+    compiled: Any, shared: tuple[bool, ...], tile: int, constants: Array, inputs: Array, keys: Key
+) -> Block:
+    program = compiled.program()
 
     def one(inputs: list[Any], key: Key | None) -> list[Any]:
         return program.compute(constants, inputs if key is None else [*inputs, jax_key(key)])
@@ -135,8 +160,8 @@ def call_eagerly(
 ) -> tuple[Any, Any, dict[int, Any]]:
     """The raw result on one host element, the element as it was passed, and its host leaves by `id`."""
     leaves, structure = jax.tree.flatten(element)
-    # Asking for a layout may trace an eager function, so only ask where there can be sequences.
-    sources = [stage.spec for stage in parent.walk() if not stage.inputs]
+    # Asking for a rows_spec may trace an eager function, so only ask where there can be sequences.
+    sources = [stage.spec for stage in walk(parent) if not stage.inputs]
     has_sequences = any(isinstance(spec, RaggedSpec) for spec in jax.tree.leaves(sources))
     specs = jax.tree.leaves(parent.spec) if has_sequences else [None] * len(leaves)
 

@@ -7,30 +7,37 @@ import inspect
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.aliases import Array, Element
 from jaxflow.core.captured import Captured, ChangedError, changed_error, summary
 from jaxflow.core.device import is_traced, narrow, to_device
 from jaxflow.core.errors import Error, TraceError
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.padding import Masked
+from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import RaggedSpec, Spec, device_dtype, field_name, merge_specs, spec_of
-from jaxflow.core.tracing import Program, trace_program
+from jaxflow.core.tracing import TracedFunction, trace_program
+from jaxflow.data.protocol.dependencies import Dependencies, Role
 from jaxflow.data.protocol.shapes import MAX_BRANCHES
-from jaxflow.data.protocol.stage import Stage, pytree, static
+from jaxflow.data.protocol.stage import Stage, rebuilt, usual_spec, walk
+from jaxflow.data.protocol.traits import Traits
 
 # Checks a function's result and gives it its final form: `finish(result, element, label)`.
-Finish = Callable[[Any, Any, str], Any]
+Finish = Callable[[object, Element, str], Element]
+Traced = tuple[TracedFunction, list[Array]]  # a program and its constants
 
 # Sizes at which a function is tried, to learn which output sizes follow an input size that varies.
 _TRIAL_SIZES = (240, 480, 8, 16, 32, 64)
 # A size may seem fixed, as that of `v[:4]` does, until the input is very short or very long.
 _SHORT_SIZES, _LONG_SIZE = (1, 2, 3, 5), 3840
+_MANY_SHAPES = 24
+EAGER = "a function in eager mode"
 
 _Tree = TypeVar("_Tree")
 
@@ -87,17 +94,37 @@ def as_decision(result: Any, element: Any, label: str) -> Any:
     return jnp.asarray(result)
 
 
+class ShapeCount:
+    """Warns, once, when something has been compiled for very many shapes."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._seen: set[Hashable] = set()
+
+    def note(self, shapes: Hashable) -> None:
+        if len(self._seen) < _MANY_SHAPES and shapes not in self._seen:
+            self._seen.add(shapes)
+            if len(self._seen) == _MANY_SHAPES:
+                warnings.warn(
+                    f"{self._label} has met {_MANY_SHAPES} different shapes, and is compiled anew for each.\n"
+                    "    give the elements a few shapes first: resize or pad them in host_map(...), or use "
+                    "padded_batch() or bucket_by_sequence_length()",
+                    stacklevel=2,
+                )
+
+
 class Traces:
     """A function and every program traced from it. Compared by identity."""
 
     def __init__(self, function: Callable[..., Any], label: str, finish: Finish, sees_mask: bool) -> None:
         self.function, self.label, self.finish, self.sees_mask = function, label, finish, sees_mask
         self.closed_over: list[Any] = []
-        self._results: dict[Any, tuple[Program, list[Any]] | TraceError] = {}
+        self._results: dict[Any, Traced | TraceError] = {}
         self._lock = threading.RLock()
         self._captured: Captured | None = None
-        self._first: tuple[Any, Program, list[Any]] | None = None
+        self._first: tuple[Any, TracedFunction, list[Any]] | None = None
         self.weak = _WeakTraces(self)
+        self.compiled_for = ShapeCount(label)
 
     @property
     def untraced(self) -> bool:
@@ -108,19 +135,19 @@ class Traces:
         element, *first = arguments
         return call(self.function, element if self.sees_mask else unmasked(element), *first), element
 
-    def program(self, layout: tuple[Any, ...], collect: bool = False) -> tuple[Program, list[Any]]:
+    def program(self, given: tuple[Any, ...], collect: bool = False) -> Traced:
         """The program for `(element spec, *key specs)`, and its constants.
 
         Each constant is an index into `closed_over`, or an array that only a late trace met.
         """
-        layout = jax.tree.map(lambda spec: Spec(spec.shape, device_dtype(spec.dtype)), layout)
-        leaves, structure = jax.tree.flatten(layout)
+        given = jax.tree.map(lambda spec: Spec(spec.shape, device_dtype(spec.dtype)), given)
+        leaves, structure = jax.tree.flatten(given)
         signature = structure, tuple(leaves)
         with self._lock:
             if signature not in self._results:
                 self._refuse_changes()
                 try:
-                    program, constants = self._trace(layout)
+                    program, constants = self._trace(given)
                     self._results[signature] = program, [self._slot(each, collect) for each in constants]
                 except TraceError as error:
                     self._results[signature] = error
@@ -129,14 +156,14 @@ class Traces:
             raise result
         return result
 
-    def _trace(self, layout: tuple[Any, ...]) -> tuple[Program, list[Any]]:
+    def _trace(self, given: tuple[Any, ...]) -> Traced:
         self._captured = self._captured or Captured(self.function)
         with self._captured.running():
             program, constants = trace_program(
-                lambda arguments: self.finish(*self.apply(arguments), self.label), layout, self.label
+                lambda arguments: self.finish(*self.apply(arguments), self.label), given, self.label
             )
         if self._first is None:
-            self._first = layout, program, [summary(constant) for constant in constants]
+            self._first = given, program, [summary(constant) for constant in constants]
             if generator := self._captured.drawn_from():
                 warnings.warn(
                     f"{self.label} draws from `{generator}`, but it runs only once, to be traced, so every "
@@ -151,9 +178,9 @@ class Traces:
         if self._captured is None or self._first is None or (name := self._captured.changed()) is None:
             return
         # The value may only be printed or counted, which tracing the first shape again tells.
-        layout, program, constants = self._first
+        given, program, constants = self._first
         try:
-            again, others = self._trace(layout)
+            again, others = self._trace(given)
         except TraceError as error:
             raise changed_error(self.label, name) from error
         if _text(again) != _text(program) or list(map(summary, others)) != constants:
@@ -199,8 +226,8 @@ def weakly(tree: _Tree) -> _Tree:
     return vars(tree)["_weakly"]  # type: ignore[no-any-return]
 
 
-def _text(program: Program) -> str:
-    inner = program.output.walk() if isinstance(program.output, Stage) else ()
+def _text(program: TracedFunction) -> str:
+    inner = walk(program.output) if isinstance(program.output, Stage) else ()
     return repr([str(program.jaxpr), program.sources, [stage.describe() for stage in inner]])
 
 
@@ -223,6 +250,18 @@ def _refuse_wrapped(function: Any, constants: list[Any], label: str) -> None:
             alike = (each for each in constants if spec_of(each) == cut and not is_traced(each))
             if any(np.array_equal(each, array.astype(cut.dtype)) for each in alike):
                 narrow(array, f"{label}: the array {name}")
+
+
+def with_eager(stage: Stage, eager: bool) -> Stage:
+    """The pipeline with its traced functions run element by element, or compiled."""
+
+    def switch(each: Any) -> Stage:
+        function = getattr(each, "function", None)
+        if not isinstance(function, UserFunction) or function.eager == eager:
+            return each
+        return dataclasses.replace(each, function=dataclasses.replace(function, eager=eager))
+
+    return rebuilt(stage, switch)
 
 
 @pytree
@@ -253,55 +292,55 @@ class UserFunction:
         added = cls((), traces, keyed, eager)
         if eager:
             return added
-        forms = parent.forms
-        for form in forms.known:
-            added.serves(parent.layout(form), collect=True)
-        if is_traced(traces.closed_over) and len(forms.possible) <= MAX_BRANCHES:
+        shapes = parent.shapes
+        for variant in shapes.known:
+            added.serves(parent.variant_spec(variant), collect=True)
+        if is_traced(traces.closed_over) and len(shapes.possible) <= MAX_BRANCHES:
             # The enclosing trace may be over by the time another shape is needed.
-            for form in forms.possible:
-                added.serves(parent.layout(form), collect=True)
+            for variant in shapes.possible:
+                added.serves(parent.variant_spec(variant), collect=True)
         _refuse_wrapped(function, traces.closed_over, traces.label)
         constants = tuple(
             each if isinstance(each, jax.Array) else to_device(each, traces.label)
             for each in traces.closed_over
         )
         added = dataclasses.replace(added, constants=constants)
-        for form in forms.known:
+        for variant in shapes.known:
             with contextlib.suppress(TraceError):  # Reading reports it, for the sizes that really occur.
                 if traces.untraced:
-                    added.output(parent.layout(form))
+                    added.output(parent.variant_spec(variant))
         return added
 
     @property
     def label(self) -> str:
         return self.traces.label
 
-    def arguments(self, layout: Any) -> tuple[Any, ...]:
-        return (layout, Spec((), jax.random.key_dtype("threefry2x32"))) if self.keyed else (layout,)
+    def arguments(self, given: Any) -> tuple[Any, ...]:
+        return (given, Spec((), jax.random.key_dtype("threefry2x32"))) if self.keyed else (given,)
 
-    def program(self, layout: Any) -> tuple[Program, list[Any]]:
-        """The program for elements of this layout, and the values of its constants."""
-        program, slots = self.traces.program(self.arguments(layout))
+    def program(self, given: Any) -> Traced:
+        """The program for elements of this spec, and the values of its constants."""
+        program, slots = self.traces.program(self.arguments(given))
         return program, [self.constants[slot] if isinstance(slot, int) else slot for slot in slots]
 
-    def serves(self, layout: Any, collect: bool = False) -> bool:
-        """Whether one program serves this layout. If not, the function needs the sizes that vary."""
+    def serves(self, given: Any, collect: bool = False) -> bool:
+        """Whether one program serves this spec. If not, the function needs the sizes that vary."""
         try:
-            self.traces.program(self.arguments(layout), collect)
+            self.traces.program(self.arguments(given), collect)
         except TraceError as error:
-            if isinstance(error, ChangedError) or not any(map(is_flexible, jax.tree.leaves(layout))):
+            if isinstance(error, ChangedError) or not any(map(is_flexible, jax.tree.leaves(given))):
                 raise
             return False
         return True
 
-    def output(self, layout: Any) -> Any:
-        """The spec of the result on elements of this layout."""
-        if self.serves(layout):
-            return self._exact_output(layout)
+    def output(self, given: Any) -> Any:
+        """The spec of the result on elements of this spec."""
+        if self.serves(given):
+            return self._exact_output(given)
         outputs, failures = [], []
         for size in _TRIAL_SIZES:
             try:
-                outputs.append(self._output_at(layout, size))
+                outputs.append(self._output_at(given, size))
             except TraceError as error:
                 failures.append(error)
             if len(outputs) == 2:
@@ -310,25 +349,42 @@ class UserFunction:
             raise failures[0]
         spec = merge_specs(outputs, self.label)
         # With several axes that vary, a long trial could make the function build a huge constant.
-        one_axis = all(leaf.shape.count(None) <= 1 for leaf in jax.tree.leaves(layout))
+        one_axis = all(leaf.shape.count(None) <= 1 for leaf in jax.tree.leaves(given))
         for sizes in (_SHORT_SIZES, [_LONG_SIZE] * one_axis):
-            for size in (
-                sizes if any(any(n is not None for n in s.shape) for s in jax.tree.leaves(spec)) else ()
-            ):
+            seems_fixed = any(size is not None for leaf in jax.tree.leaves(spec) for size in leaf.shape)
+            for size in sizes if seems_fixed else ():
                 with contextlib.suppress(Error):
-                    spec = merge_specs([spec, self._output_at(layout, size)], self.label)
+                    spec = merge_specs([spec, self._output_at(given, size)], self.label)
                     break
         return spec
 
-    def _output_at(self, layout: Any, size: int) -> Any:
-        return self._exact_output(jax.tree.map(functools.partial(_sized, size=size), layout))
+    def _output_at(self, given: Any, size: int) -> Any:
+        return self._exact_output(jax.tree.map(functools.partial(_sized, size=size), given))
 
-    def _exact_output(self, layout: Any) -> Any:
+    def _exact_output(self, given: Any) -> Any:
         """What is only passed on keeps its spec, and so its 64 bits on the host."""
-        program = self.program(layout)[0]
+        program = self.program(given)[0]
         specs = zip(jax.tree.leaves(program.output), program.sources, strict=True)
         computed = [spec for spec, source in specs if source is None]
-        return program.assemble(computed, jax.tree.leaves(self.arguments(layout)))
+        return program.assemble(computed, jax.tree.leaves(self.arguments(given)))
+
+    def dependencies(self, parent: Stage, role: Role | None, kept: int | None = None) -> Dependencies:
+        """Those of a stage that applies this function to `parent`."""
+
+        def trace() -> Traced | None:
+            return (
+                self.program(usual_spec(parent))
+                if not self.eager and self.serves(usual_spec(parent))
+                else None
+            )
+
+        return Dependencies(role, self.traces.function, trace, kept=kept)
+
+    def traits(self, parent: Stage, **own: bool) -> Traits:
+        """Those of a stage that applies this function to `parent`."""
+        reason = parent.traits.host_reason or (EAGER if self.eager else None)
+        branches = own.get("inspects", False) and not reason and parent.shapes.open
+        return Traits.of([parent.traits], reason, needs_host=branches, **own)
 
     def __call__(self, element: Any, *key: Any) -> Any:
         """The result on one traced element."""

@@ -1,107 +1,97 @@
-"""The special parts of cursors and addresses. Everything else in them is tuples, dicts and integers."""
+"""The special parts of cursors. Everything else in them is named tuples, integers and addresses."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sized
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxflow.core.columns import object_array
+from jaxflow.core.aliases import Array, Cursor
 from jaxflow.core.errors import DataError
+from jaxflow.core.pytree import pytree
 
-REJECTED, OVERFLOWED = 1, 2
+REJECTED, OVERFLOWED = np.int32(1), np.int32(2)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Fault:
     """Why a stream had to stop, or 0. Compiled code cannot raise, so the reader does."""
 
-    code: Any
+    code: Array = np.int32(0)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@pytree
 class Scratch:
     """Something a stage can rebuild, and so leaves out of a saved state.
 
     Restored, it is None on the host and all zeros on the device.
     """
 
-    value: Any
+    value: Any = None
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Held:
-    """An address that holds the element itself.
+NOTHING = Scratch()
 
-    On the device, `slots` has a place for each form and `form` says which is in use.
-    On the host, it is an object array of `(treedef, leaves)`, or of a `Promise` whose row is in `form`.
+
+@pytree
+class Lookahead:
+    """A place in something that is read ahead in blocks: `used` items past `state`.
+
+    Only those two are saved, and a resumed reader loads the block again, wherever it is then cut.
     """
 
-    form: Any
-    slots: Any
+    state: Cursor
+    used: int = 0
+    ahead: Scratch = NOTHING  # the state after the block, and its items
 
-    def kept_slots(self) -> Any:
-        """`slots`, with each promise replaced by its element."""
-        if self.form is None or not isinstance(self.slots, np.ndarray):
-            return self.slots
-        pairs = zip(self.slots.flat, self.form.flat, strict=True)
-        kept = (slot.element(row) if isinstance(slot, Promise) else slot for slot, row in pairs)
-        return object_array(kept).reshape(self.slots.shape)
+    @property
+    def items(self) -> Any:
+        """The block that is loaded, if one is."""
+        return self.ahead.value and self.ahead.value[1]
 
+    @property
+    def unused(self) -> int:
+        return len(self.items) - self.used if self.ahead.value else 0
 
-@dataclass(eq=False)
-class Promise:
-    """A block of `count` elements that is built when it is read, so that a reader of it all needs no copy."""
+    def loaded(self, load: Callable[[Cursor], tuple[Cursor, Sized | None]]) -> "Lookahead":
+        """The same place, with `items[used]` the next item. At the end, where `load` gives None, none is `unused`."""
+        state, used, ahead = self.state, self.used, self.ahead.value
+        while True:
+            after, items = ahead = ahead or load(state)
+            if items is None:
+                return Lookahead(after)
+            if used < len(items):
+                return Lookahead(state, used, Scratch(ahead))
+            state, used, ahead = after, used - len(items), None
 
-    build: Callable[[], Any]
-    count: int
-
-    @cached_property
-    def _flat(self) -> tuple[list[np.ndarray], Any]:
-        return jax.tree.flatten(self.build())
-
-    def element(self, row: int) -> tuple[Any, "Row"]:
-        columns, structure = self._flat
-        return structure, Row(columns, row)
-
-
-class Row:
-    """The leaves of a held element, left where they are in a block's columns."""
-
-    __slots__ = ("columns", "index")
-
-    def __init__(self, columns: list[np.ndarray], index: int) -> None:
-        self.columns, self.index = columns, index
-
-    def __iter__(self) -> Iterator[Any]:
-        return (column[self.index] for column in self.columns)
+    def using(self, count: int) -> "Lookahead":
+        """The place `count` items on in the block that is loaded."""
+        if count == self.unused:
+            return Lookahead(self.ahead.value[0])
+        return Lookahead(self.state, self.used + count, self.ahead)
 
 
-def faults_in(cursor: Any) -> list[Any]:
+def faults_in(cursor: Cursor) -> list[Array]:
     nodes = jax.tree.leaves(cursor, is_leaf=lambda node: isinstance(node, Fault | Scratch))
     return [node.code for node in nodes if isinstance(node, Fault)]
 
 
-def has_fault(cursor: Any) -> Any:
+def has_fault(cursor: Cursor) -> Array:
     return sum(faults_in(cursor), np.int32(0)) > 0
 
 
-def raise_fault(codes: list[Any], max_rejections: int) -> None:
-    """Raise the error that the first nonzero of `codes` stands for."""
-    for code in jax.device_get(codes):
+def fault_error(cursor: Cursor, max_rejections: int) -> DataError | None:
+    """The error that the first fault in `cursor` stands for."""
+    for code in jax.device_get(faults_in(cursor)):
         if code == REJECTED:
-            raise DataError(
+            return DataError(
                 f"An endless dataset rejected {max_rejections} elements in a row, so its filter or flat_map "
                 "may never let another through. Check its function, or raise the limit with "
                 "with_options(jf.Options(max_rejections=...))."
             )
         if code == OVERFLOWED:
-            raise DataError(
+            return DataError(
                 "enumerate() has counted past what JAX's int32 can hold.\n"
                 '    first call:  jax.config.update("jax_enable_x64", True)'
             )
+    return None

@@ -1,49 +1,54 @@
-"""The protocol that every stage follows.
+"""The protocol that every stage follows."""
 
-*Which* elements come next is kept apart from *what* they are. Order is worked out on **addresses**,
-small pytrees of integers with one row per element: `locate` finds them by index, and `pull` takes the
-next ones from a cursor. Both are written once, against an `Engine`. Only then does `fetch` (compiled)
-or `read` (on the host) turn addresses into elements.
-"""
-
+import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.counter import MAX_INDEX
+from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec
+from jaxflow.core.columns import array_fingerprint
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import ArgumentError, Error
+from jaxflow.core.errors import Error, UsageError
+from jaxflow.core.fingerprint import ValueDigest, host_array
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import merge_specs
-from jaxflow.data.protocol.shapes import Forms, Runs
+from jaxflow.data.protocol.dependencies import Dependencies
+from jaxflow.data.protocol.extent import Extent
+from jaxflow.data.protocol.keys import Randomness
+from jaxflow.data.protocol.shapes import Shapes
+from jaxflow.data.protocol.traits import Cost, Traits
 
-INFINITE = -1
-UNKNOWN = -2
-
-Pulled = tuple[Any, Any, Any]
-_Class = TypeVar("_Class", bound=type)
-
-
-def static(**keywords: Any) -> Any:
-    """A field that is part of the compiled program, not an argument to it."""
-    return dataclasses.field(metadata={"static": True}, **keywords)
+Pulled = tuple[Cursor, Address, Array]  # the next cursor, addresses, and how many of them are real
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: _Class) -> _Class:
-    """Make a class a frozen dataclass and a pytree."""
-    jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-    return cls
+class Filling(NamedTuple):
+    """A pull that is being put together in a loop."""
+
+    cursor: Cursor
+    out: Address
+    count: Array
 
 
-class Stage:
-    """One step of a pipeline: an immutable pytree. The defaults suit a stage that changes nothing."""
+class Stage(abc.ABC):
+    """One step of a pipeline: an immutable pytree.
+
+    *Which* elements come next is kept apart from *what* they are. Order is worked out on addresses, by
+    `locate` or by `open` and `advance`, which are written once against an `Engine`. Only then does `fetch`
+    (compiled) or `fetch_block` (on the host) turn addresses into elements. Every stage keeps these laws:
+
+    - Pulling `a` elements and then `b` gives what pulling `a + b` does, and what `locate` gives there.
+    - A pull gives fewer than were wanted only at the end, and nothing when it is repeated there.
+    - A cursor is never changed in place, so a pull can be repeated from it.
+    - `fetch` and `fetch_block` give the same elements, and depend on nothing but the address.
+
+    Read an input through the function `pull`, and from one place only, or the program doubles with every stage.
+    """
 
     name: ClassVar[str]
 
@@ -51,247 +56,150 @@ class Stage:
     def inputs(self) -> tuple["Stage", ...]:
         return ()
 
-    def with_inputs(self, inputs: Sequence["Stage"]) -> "Stage":
-        return self
-
     def describe(self) -> str:
-        """The stage and its parameters. Saved states hold this text, so it may not change."""
-        return f"{self.name}()"
+        """The stage and its parameters, such as "batch(4)". Saved states hold this text, so it may not change."""
+        fields = [(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)]  # type: ignore[arg-type]
+        shown = [f"{name}={_text(value)}" for name, value in fields if name not in ("parent", "parts")]
+        return f"{self.name}({', '.join(shown)})"
 
-    def walk(self) -> Iterator["Stage"]:
-        """Every stage upstream, then this one."""
-        for stage in self.inputs:
-            yield from stage.walk()
-        yield self
-
-    def rebuilt(self, change: Callable[["Stage"], "Stage"]) -> "Stage":
-        """The pipeline with `change` applied to every stage, from the sources on."""
-        inputs = [stage.rebuilt(change) for stage in self.inputs]
-        same = all(new is old for new, old in zip(inputs, self.inputs, strict=True))
-        return change(self if same else self.with_inputs(inputs))
-
-    # How many elements there are
+    # What readers and later stages ask
 
     @cached_property
-    def length(self) -> int:
-        """A count, `INFINITE` or `UNKNOWN`."""
-        return self.inputs[0].length
+    @abc.abstractmethod
+    def extent(self) -> Extent: ...
 
     @cached_property
-    def unsure(self) -> bool:
-        """Whether `length` rests on an endless filter never running dry."""
-        return any(stage.unsure for stage in self.inputs)
+    def shapes(self) -> Shapes:
+        return Shapes()
 
     @cached_property
-    def bound(self) -> int | None:
-        """At most how many elements there are."""
-        return self.length if self.length >= 0 else self.inputs[0].bound if self.inputs else None
+    def randomness(self) -> Randomness:
+        return Randomness.of([stage.randomness for stage in self.inputs])
 
     @cached_property
-    def may_not_end(self) -> bool:
-        """Whether an endless `repeat` upstream may go on for ever."""
-        return self.bound is None and (self.length == INFINITE or any(s.may_not_end for s in self.inputs))
+    def traits(self) -> Traits:
+        return Traits.of([stage.traits for stage in self.inputs])
+
+    @cached_property
+    def cost(self) -> Cost:
+        elements, addresses, guesses = zip(*(stage.cost for stage in self.inputs), strict=True)
+        return Cost(sum(elements), sum(addresses), any(guesses))
 
     @property
-    def endless(self) -> bool:
-        """Whether reading a whole pass would never return, as far as can be told without reading."""
-        stops = any(stage.name == "take_while" for stage in self.walk())
-        return self.length == INFINITE or (self.may_not_end and not stops)
+    def dependencies(self) -> Dependencies:
+        return Dependencies()
+
+    @abc.abstractmethod
+    def variant_spec(self, variant: int) -> ElementSpec:
+        """The spec of the elements of one of `shapes`."""
 
     @cached_property
-    def reach(self) -> int:
-        """How many of the first elements `locate` can find."""
-        return self.inputs[0].reach
-
-    @property
-    def indexable(self) -> bool:
-        return self.reach == self.length
-
-    @cached_property
-    def streams(self) -> bool:
-        """Whether reading in order by index would repeat work."""
-        return any(stage.streams for stage in self.inputs)
-
-    @property
-    def counted(self) -> bool:
-        """Whether the cursor is just an index."""
-        return self.indexable and not self.streams
-
-    # Randomness
-
-    @cached_property
-    def depth(self) -> int:
-        """The number of random stages up to here."""
-        return max((stage.depth for stage in self.inputs), default=0)
-
-    @cached_property
-    def salt(self) -> tuple[int, ...]:
-        """The shards taken up to here, so that each draws afresh."""
-        return tuple(number for stage in self.inputs for number in stage.salt)
-
-    @cached_property
-    def random(self) -> bool:
-        """Whether the elements or their order depend on the seed and epoch."""
-        return any(stage.random for stage in self.inputs)
-
-    @cached_property
-    def stable(self) -> bool:
-        """Whether every seed gives the same elements, if in another order."""
-        return not self.random
-
-    def draws(self) -> list[tuple[Any, Any]]:
-        """`(token, signature)` for each random stage. Equal signatures draw alike; None means seeded."""
-        return [draw for stage in self.inputs for draw in stage.draws()]
-
-    # What the elements are like
-
-    @cached_property
-    def forms(self) -> Forms:
-        return self.inputs[0].forms if self.inputs else Forms()
-
-    @cached_property
-    def telling(self) -> tuple[int, ...]:
-        """Enough forms to show which sizes vary."""
-        return self.inputs[0].telling if self.forms.open else self.forms.known
-
-    def runs(self, limit: int | None = None) -> Runs | None:
-        """The exact order of forms, if known. `limit` stands in for the length of an endless stage."""
-        if not self.forms.single:
-            return self.forms.runs
-        size = limit if self.length == INFINITE else self.length
-        return None if size is None or size < 0 else ((self.forms.known[0], size),)
-
-    def layout(self, form: int) -> Any:
-        """The spec of elements of this form."""
-        return self.inputs[0].layout(form)
-
-    @cached_property
-    def spec(self) -> Any:
-        spec = merge_specs(map(self.layout, self.telling), self.describe())
-        if self.forms.open and any(leaf.shape[:1] not in ((), (None,)) for leaf in jax.tree.leaves(spec)):
+    def spec(self) -> ElementSpec:
+        """The spec that fits every element, with None where a size varies."""
+        spec = merge_specs(map(self.variant_spec, self.shapes.representative), self.describe())
+        if self.shapes.open and any(leaf.shape[:1] not in ((), (None,)) for leaf in jax.tree.leaves(spec)):
             # A size may only seem fixed, as that of `batch[:4]` does, until the batch is very short.
             with contextlib.suppress(Error):
-                return merge_specs([spec, self.layout(self.forms.count - 1)], self.describe())
+                return merge_specs([spec, self.variant_spec(self.shapes.count - 1)], self.describe())
         return spec
-
-    @cached_property
-    def guessed(self) -> bool:
-        """Whether `layout` comes from looking at a first element, so that later shapes may differ."""
-        return any(stage.guessed for stage in self.inputs)
-
-    @cached_property
-    def footprint(self) -> int:
-        """About how many bytes it takes to compute an element."""
-        return sum(stage.footprint for stage in self.inputs)
-
-    @cached_property
-    def address_bytes(self) -> int:
-        return sum(stage.address_bytes for stage in self.inputs) or 4
-
-    @cached_property
-    def computed(self) -> bool:
-        """Whether fetching an element twice costs more than a second gather."""
-        return any(stage.computed for stage in self.inputs)
-
-    # Where it runs
-
-    @cached_property
-    def host_reason(self) -> str | None:
-        """Why the pipeline cannot be part of a compiled program, if it cannot."""
-        return next((stage.host_reason for stage in self.inputs if stage.host_reason), None)
-
-    @cached_property
-    def waits(self) -> bool:
-        """Whether the next element may not exist yet, as with a generator that reads a queue."""
-        return any(stage.waits for stage in self.inputs)
-
-    @property
-    def inspects(self) -> bool:
-        """Whether `pull` looks at the input's elements."""
-        return False
-
-    @cached_property
-    def runs_on_host(self) -> bool:
-        """Whether Python readers use the host engine, which compiles a shape only once it appears."""
-        return bool(self.host_reason) or any(
-            stage.runs_on_host or (self.inspects and stage.forms.open) for stage in self.inputs
-        )
 
     # Order
 
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
-        """The addresses of elements below `reach`. `key` is one key, or one for each index."""
-        return self.inputs[0].locate(engine, key, indices)
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
+        """The addresses at `indices`, all below `extent.indexable_prefix`. `key` is one key, or one for each."""
+        raise _missing(self, "locate")
 
-    def start(self, engine: Engine, key: Key) -> Any:
-        """A cursor at the first element."""
-        return engine.integer(0) if self.counted else self.open(engine, key)
+    def open(self, engine: Engine, key: Key) -> Cursor:
+        """A cursor at the first element. Like `advance`, it is not used where `extent.cursor_is_index`."""
+        raise _missing(self, "open")
 
-    def pull(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        """The next `want` elements as `(cursor, addresses, count)`.
+    def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
+        """The next `want` elements, in `capacity >= want` addresses, all of which can be fetched."""
+        raise _missing(self, "advance")
 
-        There are `capacity >= want` addresses, of which the first `count` matter and all can be fetched.
-        `count < want` only at the end. Pulling `a` and then `b` gives what pulling `a + b` does.
-        """
-        if not self.counted:
-            return self.advance(engine, key, cursor, want, capacity)
-        xp = engine.xp
-        count = xp.minimum(engine.integer(want), self.length - cursor)
-        if self.length == 0:
-            return cursor, self.blank(engine, capacity), count
-        first = xp.minimum(cursor, self.length - 1)
-        indices = first + xp.minimum(engine.arange(capacity), self.length - 1 - first)
-        return cursor + count, self.locate(engine, key, indices), count
-
-    def open(self, engine: Engine, key: Key) -> Any:
-        """`start`, for a stage that is not `counted`."""
-        return self.inputs[0].start(engine, key)
-
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        """`pull`, for a stage that is not `counted`. Call an input's `pull` from one place only."""
-        return self.inputs[0].pull(engine, key, cursor, want, capacity)
-
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Any:
-        """Filler addresses like those of `pull`, or like those of `locate`."""
-        if self.inputs:
-            return self.inputs[0].blank(engine, size, located or self.counted)
+    def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
+        """Filler addresses like those of a pull, or like those of `locate`."""
         return engine.xp.zeros(size, engine.arange(0).dtype)
-
-    def skipped(self, engine: Engine, key: Key, count: int) -> Any:
-        """A cursor `count` elements in."""
-        if self.counted:
-            return engine.integer(min(count, self.length))
-        return (
-            discard(self, engine, key, self.start(engine, key), count) if count else self.start(engine, key)
-        )
 
     # Elements
 
-    def form_of(self, address: Any) -> Any:
-        """The form of the element at one address. Only asked when `forms` is not `single`."""
-        return self.inputs[0].form_of(address)
+    def variant_of(self, address: Address) -> Array:
+        """The variant of the element at one address. Only asked where `shapes` is not `single`."""
+        raise _missing(self, "variant_of")
 
-    def fetch(self, address: Any, form: int) -> Any:
+    def fetch(self, address: Address, variant: int) -> Element:
         """The element at one address, traced. What does not depend on the address is shared under vmap."""
-        return self.inputs[0].fetch(address, form)
+        raise _missing(self, "fetch")
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        """The block of elements at one or more addresses, on the host."""
-        return self.inputs[0].read(engine, addresses)
+    @abc.abstractmethod
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        """The elements at one or more addresses, on the host."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Unary(Stage):
-    """A stage with one input."""
+    """A stage with one input. It passes everything through, but a half-written change is an error."""
 
     parent: Stage
+
+    def __init_subclass__(cls) -> None:
+        # Each of these would otherwise be skipped, in silence, by some way of reading.
+        for written, needed in [
+            ("fetch", ["fetch_block"]),
+            ("fetch_block", ["fetch", "traits"]),
+            ("variant_spec", ["fetch_block"]),
+            ("advance", ["locate", "extent"]),
+        ]:
+            if _overrides(cls, written) and not any(_overrides(cls, each) for each in needed):
+                raise UsageError(
+                    f"The stage {cls.__name__} has {written}, so it needs {' or '.join(needed)} too."
+                )
 
     @property
     def inputs(self) -> tuple[Stage, ...]:
         return (self.parent,)
 
-    def with_inputs(self, inputs: Sequence[Stage]) -> Stage:
-        return dataclasses.replace(self, parent=inputs[0])
+    @cached_property
+    def extent(self) -> Extent:
+        extent = self.parent.extent
+        if _overrides(type(self), "advance") or not _overrides(type(self), "locate"):
+            return extent
+        if not extent.indexable:
+            raise _missing(self, "advance")
+        return dataclasses.replace(extent, prefers_sequential=False)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        reorders = _overrides(type(self), "locate") or _overrides(type(self), "advance")
+        return self.parent.shapes.unordered() if reorders else self.parent.shapes
+
+    def variant_spec(self, variant: int) -> ElementSpec:
+        return self.parent.variant_spec(variant)
+
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
+        if _overrides(type(self), "advance"):
+            raise _missing(self, "locate")
+        return self.parent.locate(engine, key, indices)
+
+    def open(self, engine: Engine, key: Key) -> Cursor:
+        return first_cursor(self.parent, engine, key)
+
+    def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
+        if _overrides(type(self), "locate"):
+            raise _missing(self, "advance")
+        return pull(self.parent, engine, key, cursor, want, capacity)
+
+    def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
+        return self.parent.blank(engine, size, located or self.extent.cursor_is_index)
+
+    def variant_of(self, address: Address) -> Array:
+        return self.parent.variant_of(address)
+
+    def fetch(self, address: Address, variant: int) -> Element:
+        return self.parent.fetch(address, variant)
+
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        return self.parent.fetch_block(engine, addresses)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -304,32 +212,63 @@ class Combining(Stage):
     def inputs(self) -> tuple[Stage, ...]:
         return self.parts
 
-    def with_inputs(self, inputs: Sequence[Stage]) -> Stage:
-        return dataclasses.replace(self, parts=tuple(inputs))
+
+def first_cursor(stage: Stage, engine: Engine, key: Key) -> Cursor:
+    return engine.integer(0) if stage.extent.cursor_is_index else stage.open(engine, key)
 
 
-def check_length(length: int, place: str) -> int:
-    if length > MAX_INDEX:
-        raise ArgumentError(
-            f"{place} has {length} elements, and an indexable dataset holds at most {MAX_INDEX}. "
-            "Group them into rows, or concatenate() several datasets."
-        )
-    return length
+def pull(stage: Stage, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
+    """The next `want` elements of any stage, as `Stage.advance` gives them."""
+    if not stage.extent.cursor_is_index:
+        return stage.advance(engine, key, cursor, want, capacity)
+    xp, length = engine.xp, stage.extent.length
+    count = xp.minimum(engine.integer(want), length - cursor)
+    if length == 0:
+        return cursor, stage.blank(engine, capacity), count
+    first = xp.minimum(cursor, length - 1)
+    indices = first + xp.minimum(engine.arange(capacity), length - 1 - first)
+    return cursor + count, stage.locate(engine, key, indices), count
 
 
-def form_at(stage: Stage, address: Any) -> Any:
-    return jnp.int32(stage.forms.known[0]) if stage.forms.single else stage.form_of(address)
+def walk(stage: Stage) -> Iterator[Stage]:
+    """Every stage upstream, then this one."""
+    for each in stage.inputs:
+        yield from walk(each)
+    yield stage
 
 
-def discard(stage: Stage, engine: Engine, key: Key, cursor: Any, count: int) -> Any:
-    """The cursor `count` elements on."""
-    block = min(count, max(2**20 // stage.address_bytes, 1), 4096)
+def rebuilt(stage: Stage, change: Callable[[Stage], Stage]) -> Stage:
+    """The pipeline with `change` applied to every stage, from the sources on."""
+    inputs = tuple(rebuilt(each, change) for each in stage.inputs)
+    if inputs != stage.inputs:
+        fields = {"parts": inputs} if isinstance(stage, Combining) else {"parent": inputs[0]}
+        stage = dataclasses.replace(stage, **fields)  # type: ignore[type-var]
+    return change(stage)
 
-    def skip(state: Any) -> Any:
-        cursor, blocks, ask, _ = state
-        cursor, _, got = stage.pull(engine, key, cursor, ask, engine.capacity(ask, block))
-        return cursor, blocks - 1, engine.integer(block), got == ask
 
-    blocks, rest = divmod(count - 1, block)
-    start = cursor, engine.integer(min(blocks + 1, MAX_INDEX)), engine.integer(rest + 1), np.True_
-    return engine.loop(lambda state: (state[1] > 0) & state[3], skip, start)[0]
+def usual_spec(stage: Stage) -> ElementSpec:
+    """The spec of the commonest shape of element, such as a full batch."""
+    return stage.variant_spec(stage.shapes.usual)
+
+
+def variant_at(stage: Stage, address: Address) -> Array:
+    return jnp.int32(stage.shapes.usual) if stage.shapes.single else stage.variant_of(address)
+
+
+def name_only(stage: Stage) -> str:
+    """The `describe` of a stage whose fields are all among its `dependencies`, or follow from its input."""
+    return f"{stage.name}()"
+
+
+def _overrides(kind: type, member: str) -> bool:
+    return getattr(kind, member) is not getattr(Unary, member)
+
+
+def _missing(stage: Stage, method: str) -> UsageError:
+    return UsageError(f"The stage {stage.describe()} has no {method}(), which this way of reading it needs.")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, np.ndarray | jax.Array):
+        return "traced" if isinstance(value, jax.core.Tracer) else array_fingerprint(host_array(value))[:12]
+    return ValueDigest()(value)[:12] if callable(value) else repr(value)

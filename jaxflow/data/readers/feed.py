@@ -2,23 +2,30 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxflow.core.blocks import block_size, dense, rows_by_shape, take_rows
+from jaxflow.core.aliases import Address, Array, Block, Element, Json, TreeDef
+from jaxflow.core.blocks import block_bytes, block_size, dense, rows_by_shape, take_rows
 from jaxflow.core.device import narrow
-from jaxflow.core.keys import run_key
+from jaxflow.core.keys import Seed, run_key
+from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import field_name
-from jaxflow.data.functions.deferred import deferred, finish
-from jaxflow.data.functions.traced import weakly
-from jaxflow.data.protocol.stage import Stage, pytree, static
-from jaxflow.data.readers.chunks import DeviceChunks, HostChunks, chunk_size
+from jaxflow.data.functions.deferred import OwnRows, Pending, deferred, finish
+from jaxflow.data.functions.traced import ShapeCount, weakly
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.readers.chunks import Chunks, DeviceChunks, chunk_size
+from jaxflow.data.readers.host_chunks import HostChunking, HostChunks
 from jaxflow.data.readers.jit import fetch_for_step
 from jaxflow.data.readers.python import Reader
 from jaxflow.data.saved import states
+
+_Kept = TypeVar("_Kept")
 
 
 @pytree
@@ -29,16 +36,16 @@ class Batches:
     For host data, `own` holds the rows that were read, and `shared` the functions still to apply.
     """
 
-    shared: Any
-    own: Any
-    structure: Any = static()
-    form: int | None = static()
+    shared: list[Array]
+    own: Address | Element
+    structure: TreeDef = static()
+    variant: int | None = static()
     mesh: Mesh | None = static()
 
-    def replace(self, **changes: Any) -> "Batches":
+    def replace(self, **changes: Element) -> "Batches":
         return dataclasses.replace(self, **changes)
 
-    def at(self, index: Any) -> Any:
+    def at(self, index: Array) -> Element:
         one = jax.tree.map(
             lambda leaf: jax.lax.dynamic_index_in_dim(
                 leaf, index, keepdims=False, allow_negative_indices=False
@@ -46,7 +53,7 @@ class Batches:
             self.own,
         )
         program = self.structure.unflatten(self.shared)
-        batch = finish(program, one) if self.form is None else fetch_for_step(program, one, self.form)
+        batch = finish(program, one) if self.variant is None else fetch_for_step(program, one, self.variant)
         if self.mesh is None:
             return batch
         return jax.tree.map(
@@ -65,31 +72,36 @@ class Segment(NamedTuple):
 class Feed(Reader):
     """Hands out the batches of `iterate(seed, epoch)` as segments, from chunks of at most `steps`."""
 
-    def __init__(self, dataset: Any, *, seed: Any, epoch: Any, steps: int, mesh: Mesh | None = None) -> None:
-        stage, settings = dataset._stage, dataset._settings
-        chunks: DeviceChunks | HostChunks
-        if stage.runs_on_host:
-            reading, program = _remembered(
-                stage, ("deferred", mesh), lambda: deferred(stage, _own_rows(mesh))
-            )
-            size = 1 if settings.eager else chunk_size(stage, settings.chunk_bytes, reading.footprint, steps)
-            chunks = HostChunks(
-                reading, settings, size, size, functools.partial(_by_shape, size=size, mesh=mesh)
-            )
-        else:
-            program = weakly(stage)
-            chunks = DeviceChunks(
-                stage,
-                settings,
-                chunk_size(stage, settings.chunk_bytes, stage.address_bytes, steps),
-                _addresses,
-            )
-        self._key = run_key(seed, epoch)
-        super().__init__(stage, self._key, chunks)
-        leaves, self._structure = jax.tree.flatten(program)
-        self._shared = _remembered(stage, ("shared", mesh), lambda: _replicated(leaves, mesh))
-        self._mesh, self._offset = mesh, 0
+    def __init__(self, dataset: Any, *, seed: Seed, epoch: int, steps: int, mesh: Mesh | None = None) -> None:
+        self._steps, self._mesh, self._offset = steps, mesh, 0
         self._segments: list[Segment] = []
+        super().__init__(dataset._stage, dataset._settings, run_key(seed, epoch))
+
+    def _chunks_on(self, host: bool) -> Chunks:
+        stage, settings, mesh = self._stage, self._settings, self._mesh
+        chunks: Chunks
+        program: Stage | tuple[Pending, ...]
+        if host:
+            raw = _remembered(stage, ("deferred", mesh), lambda: deferred(stage, _own_rows(mesh)))
+            size = (
+                1
+                if settings.eager
+                else chunk_size(stage, settings.chunk_bytes, raw.cost().element_bytes, self._steps)
+            )
+            shapes = _remembered(stage, "shapes", lambda: ShapeCount("The training step"))
+            deliver = functools.partial(
+                _by_shape, most=size, budget=settings.chunk_bytes, mesh=mesh, shapes=shapes
+            )
+            chunking = HostChunking(
+                raw.fetch_block, deliver, raw.cost, size, "fixed" if _own_rows(mesh) else "measured"
+            )
+            program, chunks = raw.pending, HostChunks(stage, settings, chunking)
+        else:
+            size = chunk_size(stage, settings.chunk_bytes, stage.cost.address_bytes, self._steps)
+            program, chunks = weakly(stage), DeviceChunks(stage, settings, size, _addresses)
+        leaves, self._structure = jax.tree.flatten(program)
+        self._shared = _remembered(stage, ("shared", mesh, host), lambda: _replicated(leaves, mesh))
+        return chunks
 
     def next(self, limit: int) -> Segment | None:
         """The next 1 to `limit` batches, or None at the end of the pass."""
@@ -106,50 +118,48 @@ class Feed(Reader):
         chunk = self._next_chunk()
         if chunk is None:
             return False
-        if isinstance(self._chunks, HostChunks):
-            spans = [(own, None, start, stop) for own, start, stop in chunk.payload]
+        if self._on_host:
+            spans: list[tuple[Element, int | None, int, int]] = [
+                (own, None, start, stop) for own, start, stop in chunk.payload
+            ]
         else:
             own, ends = (
                 _replicated(chunk.payload, self._mesh),
                 np.cumsum([count for _, count in chunk.runs]).tolist(),
             )
             spans = [
-                (own, form, end - count, end) for (form, count), end in zip(chunk.runs, ends, strict=True)
+                (own, variant, end - count, end)
+                for (variant, count), end in zip(chunk.runs, ends, strict=True)
             ]
         self._offset = 0
         self._segments = [
-            Segment(Batches(self._shared, own, self._structure, form, self._mesh), start, stop)
-            for own, form, start, stop in reversed(spans)
+            Segment(Batches(self._shared, own, self._structure, variant, self._mesh), start, stop)
+            for own, variant, start, stop in reversed(spans)
         ]
         return True
 
     def _used(self) -> int:
         return self._offset
 
-    def get_state(self, buffer: bytearray | None = None) -> dict[str, Any]:
+    def get_state(self, buffer: bytearray | None = None) -> dict[str, Json]:
         """With a `buffer`, the bytes of arrays are appended to it, and are not in the JSON."""
-        self._seek()
-        chunk = self._chunk
-        at = self._chunks.at if chunk is None else chunk.position(min(self._used(), chunk.count))
-        return states.to_json(self._stage, at, buffer)
+        return states.to_json(self._stage, self._position(), buffer)
 
-    def set_state(self, state: dict[str, Any], buffer: np.ndarray | None = None) -> None:
+    def set_state(self, state: dict[str, Json], buffer: np.ndarray | None = None) -> None:
         self._go_to(states.from_json(self._stage, state, buffer))
+        self._segments = []
 
     def skip_to(self, count: int) -> None:
         """Go to `count` batches into this pass."""
         self._go_to(states.after(self._stage, self._key, count))
-
-    def _go_to(self, at: states.Position) -> None:
-        self._start, self._chunk, self._closed, self._segments = at, None, False, []
-        self._seek()
+        self._segments = []
 
 
-def _addresses(stage: Stage, addresses: Any) -> Any:
+def _addresses(stage: Stage, addresses: Address) -> Address:
     return addresses
 
 
-def _remembered(stage: Stage, name: Any, make: Any) -> Any:
+def _remembered(stage: Stage, name: Hashable, make: Callable[[], _Kept]) -> _Kept:
     """`make()`, kept with the stage so that later epochs need not repeat it."""
     kept = vars(stage).setdefault("_for_feeds", {})
     if name not in kept:
@@ -157,14 +167,14 @@ def _remembered(stage: Stage, name: Any, make: Any) -> Any:
     return kept[name]
 
 
-def _split(mesh: Any, shape: tuple[int, ...], axis: int) -> NamedSharding:
+def _split(mesh: Mesh, shape: tuple[int, ...], axis: int) -> NamedSharding:
     """Over the mesh's first axis if that divides the array's `axis`, else whole on every device."""
     name = mesh.axis_names[0]
     divides = len(shape) > axis and shape[axis] % mesh.shape[name] == 0
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, name) if divides else PartitionSpec())
 
 
-def _own_rows(mesh: Mesh | None) -> Any:
+def _own_rows(mesh: Mesh | None) -> OwnRows:
     """For several processes, a function from a batch's size to the rows that this one's devices hold."""
     if mesh is None or jax.process_count() == 1:
         return None
@@ -176,13 +186,13 @@ def _own_rows(mesh: Mesh | None) -> Any:
     return rows
 
 
-def _placed(array: Any, sharding: NamedSharding) -> Any:
+def _placed(array: Array, sharding: NamedSharding) -> jax.Array:
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     return jax.make_array_from_callback(array.shape, sharding, jax.device_get(array).__getitem__)
 
 
-def _replicated(tree: Any, mesh: Mesh | None) -> Any:
+def _replicated(tree: Element, mesh: Mesh | None) -> Element:
     if mesh is None:
         return tree
     whole = NamedSharding(mesh, PartitionSpec())
@@ -191,24 +201,31 @@ def _replicated(tree: Any, mesh: Mesh | None) -> Any:
     )
 
 
-def _by_shape(block: Any, size: int, mesh: Mesh | None) -> list[tuple[Any, int, int]]:
-    """A host block on the device, as `(arrays, start, stop)` in order. Arrays have `size` rows, to compile once."""
-    spans = []
-    for rows in rows_by_shape(jax.tree.leaves(block), block_size(block)):
+def _by_shape(
+    block: Block, most: int, budget: int, mesh: Mesh | None, shapes: ShapeCount
+) -> list[tuple[Element, int, int]]:
+    """A host block on the device, as `(arrays, start, stop)` in order.
 
-        def move(path: Any, column: np.ndarray, rows: np.ndarray = rows) -> Any:
-            place = f"A batch's {field_name(path[1:])}".replace("'s the element", "")
-            array = narrow(
-                dense(column if len(rows) == len(column) else take_rows(column, rows), place), place
-            )
-            if len(rows) < size:
-                array = np.concatenate([array, np.zeros((size - len(rows), *array.shape[1:]), array.dtype)])
-            return jax.device_put(array) if mesh is None else _placed(array, _split(mesh, array.shape, 1))
+    Arrays of one shape always have as many rows, so that the step is compiled once for it.
+    """
 
-        own = jax.tree.map_with_path(move, block)
-        starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1).tolist()
-        spans += [
-            (rows[start], own, start, stop)
-            for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True)
-        ]
+    def move(path: jax.tree_util.KeyPath, column: np.ndarray, size: int) -> jax.Array:
+        label = f"A batch's {field_name(path[1:])}".replace("'s the element", "")
+        array = narrow(dense(column, label), label)
+        if len(array) < size:
+            array = np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
+        return jax.device_put(array) if mesh is None else _placed(array, _split(mesh, array.shape, 1))
+
+    spans, count = [], block_size(block)
+    for group in rows_by_shape(jax.tree.leaves(block), count):
+        first = take_rows(block, slice(group[0], group[0] + 1))
+        shapes.note(tuple(np.shape(column[0]) for column in jax.tree.leaves(first)))
+        size = min(most, max(2 * budget // max(block_bytes(first), 1), 1))
+        for rows in np.split(group, range(size, len(group), size)):
+            some = block if len(rows) == count else take_rows(block, rows)
+            own = jax.tree.map_with_path(functools.partial(move, size=size), some)
+            starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1).tolist()
+            spans += [
+                (rows[start], own, start, stop) for start, stop in itertools.pairwise([*starts, len(rows)])
+            ]
     return [span[1:] for span in sorted(spans, key=lambda span: span[0])]

@@ -1,26 +1,33 @@
 """Reading a dataset in Python."""
 
+import abc
 import functools
 import operator
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, own_leaf, to_numpy
+from jaxflow.core.aliases import Address, Array, Block, Element, Json
+from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, own_leaf, take_rows, to_numpy
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import inside_jit
 from jaxflow.core.heap import keep_freed_memory
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes
+from jaxflow.data.functions.traced import weakly
 from jaxflow.data.options import Settings
-from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.readers.chunks import Chunk, DeviceChunks, HostChunks, chunk_size
+from jaxflow.data.protocol.keys import Randomness
+from jaxflow.data.protocol.stage import Stage, usual_spec
+from jaxflow.data.readers.chunks import Chunk, Chunks, DeviceChunks, chunk_size
+from jaxflow.data.readers.host_chunks import HostChunking, HostChunks
+from jaxflow.data.readers.jit import Carry, Step
 from jaxflow.data.readers.separating import MOST_OUTPUTS, device_elements, most_separate, unstack
 from jaxflow.data.saved import states
 from jaxflow.data.saved.states import Position
@@ -32,26 +39,45 @@ _WORTH_COMPILING = 1024
 _WATCHED_CALLS = 256
 
 
-class Reader:
+class Reader(abc.ABC):
     """A pass over chunks, with a position that can be saved."""
 
-    def __init__(self, stage: Stage, key: Key, chunks: DeviceChunks | HostChunks) -> None:
-        self._stage, self._chunks = stage, chunks
-        self._start: Position | None = Position(key, None)
+    def __init__(self, stage: Stage, settings: Settings, key: Key) -> None:
+        self._stage, self._settings, self._key = stage, settings, key
+        self._lock = threading.RLock()
+        self._start: Position | None = Position(key, None, on_host=stage.traits.runs_on_host)
         self._chunk: Chunk | None = None
         self._closed = False
-        self._lock = threading.RLock()
-        weakref.finalize(self, chunks.close)
+        self._use_engine(stage.traits.runs_on_host)
         keep_freed_memory()
 
+    @abc.abstractmethod
+    def _chunks_on(self, host: bool) -> Chunks: ...
+
+    @abc.abstractmethod
     def _used(self) -> int:
         """How many of the current chunk's elements have been handed out."""
-        raise NotImplementedError
+
+    def _use_engine(self, host: bool) -> None:
+        self._chunks, self._on_host = self._chunks_on(host), host
+        weakref.finalize(self, self._chunks.close)
 
     def _seek(self) -> None:
         if self._start is not None:
             self._chunks.seek(self._start)
             self._start = None
+
+    def _go_to(self, at: Position) -> None:
+        self._start, self._chunk, self._closed = at, None, False
+        if at.on_host != self._on_host:
+            self._chunks.close()
+            self._use_engine(at.on_host)
+        self._seek()
+
+    def _position(self) -> Position:
+        self._seek()
+        chunk = self._chunk
+        return self._chunks.at if chunk is None else chunk.position(min(self._used(), chunk.count))
 
     def _next_chunk(self) -> Chunk | None:
         """The next chunk with elements in it, or None at the end."""
@@ -70,30 +96,17 @@ class Reader:
     @property
     def skipped(self) -> int:
         """How many records `ignore_errors` has left out, up to where this iterator has read ahead."""
-        return len(self._chunks.skipped)
-
-    def get_state(self) -> dict[str, Any]:
-        """The position after the last element handed out, as JSON-serialisable data."""
-        with self._lock:
-            self._seek()
-            chunk = self._chunk
-            at = self._chunks.at if chunk is None else chunk.position(min(self._used(), chunk.count))
-            return states.to_json(self._stage, at)
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Carry on from a state of a pipeline built alike, with the seed and epoch that it had."""
-        self._start, self._chunk, self._closed = states.from_json(self._stage, state), None, False
-        self._seek()
+        return self._chunks.skipped
 
     def close(self) -> None:
         """Stop reading ahead. Dropping the last reference to the iterator does this too."""
         self._closed = True
         self._chunks.close()
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
 
@@ -101,28 +114,32 @@ class DatasetIterator(Reader):
     """What `iterate` and `as_numpy_iterator` return."""
 
     def __init__(self, stage: Stage, settings: Settings, key: Key, numpy: bool) -> None:
-        chunks: DeviceChunks | HostChunks
-        if stage.runs_on_host:
-            size = _size(stage, settings, _MOST_STACKED if numpy else 1024)
-            size = size - size % MOST_OUTPUTS or size
-            chunks = HostChunks(stage, settings, size, 1, _host_elements if numpy else _mover(stage))
-        else:
-            most = _MOST_STACKED if numpy else most_separate(stage.layout(stage.forms.known[0]))
-            chunks = DeviceChunks(
-                stage, settings, _size(stage, settings, most), _stacked if numpy else _separate
-            )
-        super().__init__(stage, key, chunks)
         self._numpy = numpy
-        self._ready: Iterator[Any] = iter(())
+        super().__init__(stage, settings, key)
+        self._ready: Iterator[Element] = iter(())
         self.after_first: Callable[[], None] | None = None
-        self._held_back: list[Any] = []
+        self._held_back: list[Element] = []
         self._trace: object = get_opaque_trace_state()
         self._watched = _WATCHED_CALLS
+
+    def _chunks_on(self, host: bool) -> Chunks:
+        stage, settings = self._stage, self._settings
+        if not host:
+            most = _MOST_STACKED if self._numpy else most_separate(usual_spec(stage))
+            return DeviceChunks(
+                stage, settings, _size(stage, settings, most, host), _stacked if self._numpy else _separate
+            )
+        size = _size(stage, settings, _MOST_STACKED if self._numpy else 1024, host)
+        deliver = _host_elements if self._numpy else _mover(stage)
+        chunking = HostChunking(
+            stage.fetch_block, deliver, lambda: stage.cost, size - size % MOST_OUTPUTS or size, "gradual"
+        )
+        return HostChunks(stage, settings, chunking)
 
     def __iter__(self) -> "DatasetIterator":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Element:
         if self._watched > 0:
             self._watched -= 1
             self._warn_if_traced()
@@ -145,7 +162,7 @@ class DatasetIterator(Reader):
                 stacklevel=3,
             )
 
-    def _refill(self) -> Any:
+    def _refill(self) -> Element:
         """The first of the next elements. The others are left ready."""
         if self._held_back:
             elements, self._held_back = self._held_back, []
@@ -165,91 +182,121 @@ class DatasetIterator(Reader):
         first, self._ready = next(ready), ready
         return first
 
-    def _elements(self, chunk: Chunk) -> list[Any]:
-        if isinstance(self._chunks, HostChunks):
-            return list(chunk.payload)
-        fetched, addresses = chunk.payload
-        if self._numpy:
-            fetched = elements_of(jax.tree.map(lambda column: column[: chunk.count], jax.device_get(fetched)))
-        elements, start = fetched[: chunk.count], 0
-        for form, count in chunk.runs:
-            for row in range(start, start + count) if form != self._stage.forms.known[0] else ():
-                index = jax.device_put(np.int32(row))
-                element = _fetch_row(self._chunks.structure, form, self._chunks.leaves, addresses, index)
-                elements[row] = (
-                    jax.tree.map(lambda x: x[()], jax.device_get(element)) if self._numpy else element
-                )
-            start += count
-        return list(elements)
+    def _elements(self, chunk: Chunk) -> list[Element]:
+        return list(chunk.payload) if self._on_host else _device_elements(self._stage, chunk, self._numpy)
 
     def _used(self) -> int:
         assert self._chunk is not None
         return self._chunk.count - operator.length_hint(self._ready) - len(self._held_back)
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def get_state(self) -> dict[str, Json]:
+        """The position after the last element handed out, as JSON-serialisable data."""
+        with self._lock:
+            return states.to_json(self._stage, self._position())
+
+    def set_state(self, state: dict[str, Json]) -> None:
         """Carry on from a state of a pipeline built alike, with the seed and epoch that it had."""
         with self._lock:
-            super().set_state(state)
+            self._go_to(states.from_json(self._stage, state))
             self._ready, self._held_back, self.after_first = iter(()), [], None
 
 
-def blocks(stage: Stage, settings: Settings, key: Key) -> Iterator[Any]:
+class _BlockReader(Reader):
+    def _chunks_on(self, host: bool) -> Chunks:
+        stage, settings = self._stage, self._settings
+        size = _size(stage, settings, _MOST_STACKED, host)
+        if not host:
+            return DeviceChunks(stage, settings, size, _stacked)
+        return HostChunks(
+            stage, settings, HostChunking(stage.fetch_block, lambda block: block, lambda: stage.cost, size)
+        )
+
+    def _used(self) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[Block]:
+        with self:
+            while (chunk := self._next_chunk()) is not None:
+                if self._on_host:
+                    yield chunk.payload
+                elif self._stage.shapes.single:
+                    yield take_rows(jax.device_get(chunk.payload[0]), slice(chunk.count))
+                else:
+                    yield block_of(_device_elements(self._stage, chunk, True), self._stage.describe())
+
+
+def blocks(stage: Stage, settings: Settings, key: Key) -> Iterator[Block]:
     """A whole pass, as host blocks."""
-    size = _size(stage, settings, _MOST_STACKED)
-    if not stage.runs_on_host and not stage.forms.single:
-        iterator = DatasetIterator(stage, settings, key, numpy=True)
-        while elements := [element for _, element in zip(range(size), iterator, strict=False)]:
-            yield block_of(elements, stage.describe())
-        return
-    on_host = stage.runs_on_host
-    chunks = (
-        HostChunks(stage, settings, size, size, lambda block: block)
-        if on_host
-        else DeviceChunks(stage, settings, size, _stacked)
-    )
-    with Reader(stage, key, chunks) as reader:
-        while (chunk := reader._next_chunk()) is not None:
-            yield (
-                chunk.payload
-                if on_host
-                else jax.tree.map(lambda c, n=chunk.count: c[:n], jax.device_get(chunk.payload[0]))
-            )
+    return iter(_BlockReader(stage, settings, key))
 
 
-def _size(stage: Stage, settings: Settings, most: int) -> int:
+def _size(stage: Stage, settings: Settings, most: int, host: bool) -> int:
     if settings.eager:
         return 1
-    size = stage.footprint
-    if not stage.runs_on_host:
-        size = max(size, stage.address_bytes, spec_bytes(stage.layout(stage.forms.known[0])))
-    return chunk_size(stage, settings.chunk_bytes, size, most)
+    cost = stage.cost
+    # Host addresses are the lesser part, unless the pipeline has hundreds of inputs.
+    others = [cost.address_bytes // 4] if host else [cost.address_bytes, spec_bytes(usual_spec(stage))]
+    return chunk_size(stage, settings.chunk_bytes, max(cost.element_bytes, *others), most)
 
 
-def _stacked(stage: Stage, addresses: Any) -> Any:
-    """Every element as if it had the usual form, and the addresses of any that do not."""
-    elements = jax.vmap(lambda address: stage.fetch(address, stage.forms.known[0]))(addresses)
-    return elements, None if stage.forms.single else addresses
+def _device_elements(stage: Stage, chunk: Chunk, numpy: bool) -> list[Element]:
+    fetched, addresses = chunk.payload
+    if numpy:
+        fetched = elements_of(take_rows(jax.device_get(fetched), slice(chunk.count)))
+    elements, start = list(fetched[: chunk.count]), 0
+    for variant, count in chunk.runs:
+        for row in range(start, start + count) if variant != stage.shapes.usual else ():
+            element = _fetch_row(weakly(stage), variant, addresses, jax.device_put(np.int32(row)))
+            elements[row] = jax.tree.map(lambda x: x[()], jax.device_get(element)) if numpy else element
+        start += count
+    return elements
 
 
-def _separate(stage: Stage, addresses: Any) -> Any:
+def _stacked(stage: Stage, addresses: Address) -> tuple[Element, Address]:
+    """Every element as if it had the usual shape, and the addresses of any that do not."""
+    elements = jax.vmap(lambda address: stage.fetch(address, stage.shapes.usual))(addresses)
+    return elements, None if stage.shapes.single else addresses
+
+
+def _separate(stage: Stage, addresses: Address) -> tuple[list[Element], Address]:
     elements, kept = _stacked(stage, addresses)
     return unstack(elements), kept
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _fetch_row(structure: Any, form: int, leaves: Any, addresses: Any, row: Any) -> Any:
-    return structure.unflatten(leaves).fetch(jax.tree.map(lambda leaf: leaf[row], addresses), form)
+@functools.partial(jax.jit, static_argnums=1)
+def _fetch_row(stage: Stage, variant: int, addresses: Address, row: Array) -> Element:
+    return stage.fetch(jax.tree.map(lambda leaf: leaf[row], addresses), variant)
 
 
-def _mover(stage: Stage) -> Callable[[Any], list[Any]]:
-    if 0 <= stage.length < _WORTH_COMPILING:
+def _mover(stage: Stage) -> Callable[[Block], list[Element]]:
+    if 0 <= stage.extent.length < _WORTH_COMPILING:
         return device_elements
-    usual = functools.cache(lambda: {s.shape for s in jax.tree.leaves(stage.layout(stage.forms.known[0]))})
+    usual = functools.cache(lambda: {spec.shape for spec in jax.tree.leaves(usual_spec(stage))})
     return lambda block: device_elements(block, usual() if block_size(block) >= MOST_OUTPUTS else ())
 
 
-def _host_elements(block: Any) -> list[Any]:
+def _host_elements(block: Block) -> list[Element]:
     def real(column: np.ndarray) -> np.ndarray:
         return object_array(own_leaf(to_numpy(row)) for row in column) if is_itemised(column) else column
 
     return elements_of(jax.tree.map(real, block))
+
+
+def count_bare_read(randomness: Randomness) -> None:
+    unique = list({token.identity: token for token, _ in randomness.draws}.values())
+    for token in unique:
+        token.bare_reads += 1
+    if any(token.bare_reads > 1 for token in unique):
+        warnings.warn(
+            "A bare `for` loop always reads epoch 0, so this one repeats the order and draws of an earlier loop. "
+            "For a fresh epoch write:  for batch in dataset.iterate(epoch=epoch)",
+            stacklevel=4,
+        )
+
+
+def fold_in_python(iterator: DatasetIterator, step: Step, carry: Carry) -> tuple[Carry, Element]:
+    outputs = []
+    for element in iterator:
+        carry, output = step(carry, element)
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *each: jnp.asarray(np.stack(each)), *outputs) if outputs else None

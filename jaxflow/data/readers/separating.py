@@ -18,9 +18,9 @@ MOST_OUTPUTS = 32
 _SMALL_BYTES, _LARGE_BYTES = 2**16, 2**20
 
 
-def most_separate(layout: Any) -> int:
+def most_separate(spec: Any) -> int:
     """How many elements one dispatch may hand out."""
-    return 1 if spec_bytes(layout) >= _LARGE_BYTES else max(MOST_OUTPUTS // len(jax.tree.leaves(layout)), 1)
+    return 1 if spec_bytes(spec) >= _LARGE_BYTES else max(MOST_OUTPUTS // len(jax.tree.leaves(spec)), 1)
 
 
 def unstack(elements: Any) -> list[Any]:
@@ -49,17 +49,17 @@ def device_elements(block: Any, usual_shapes: Container[Any] = ()) -> list[Any]:
     def move(path: Any, column: np.ndarray) -> np.ndarray:
         if not is_device_ready(column[0]):
             return column
-        place = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
+        label = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
         column = (
-            object_array(narrow(row, place) for row in column)
+            object_array(narrow(row, label) for row in column)
             if is_itemised(column)
-            else narrow(column, place)
+            else narrow(column, label)
         )
         rows: list[jax.Array] = []
         for start in range(0, len(column), MOST_OUTPUTS):
             group = column[start : start + MOST_OUTPUTS]
             if len(group) == MOST_OUTPUTS and _are_small_and_usual(group, usual_shapes):
-                rows += _compiled_unstack(dense(group, place))
+                rows += _compiled_unstack(dense(group, label))
             else:
                 rows += jax.device_put(list(group))
         return object_array(rows)

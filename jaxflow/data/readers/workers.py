@@ -1,65 +1,68 @@
-"""The host engine that readers use: it has threads, and counts the records it skips."""
+"""The host engine that readers use: it has the reader's one pool of threads, and notes what reading costs."""
 
+import collections
 import contextlib
 import logging
 import os
+import statistics
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.workers import Workers, users_code
-from jaxflow.data.options import AUTOTUNE
+from jaxflow.data.options import AUTOTUNE, Settings
 
 _log = logging.getLogger("jaxflow")
 
 # Below this many seconds a call is cheaper than handing it to a thread.
 _WORTH_A_THREAD = 100e-6
 _MAX_WORKERS = 32
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class ThreadedEngine(HostEngine):
-    def __init__(self, max_rejections: int) -> None:
-        super().__init__(max_rejections)
-        self.skipped: list[str] = []
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings.max_rejections, settings.chunk_bytes, on_demand=settings.prefetch == 0)
         self.workers = Workers()
-        self.waited = 0.0
-        self._counts: dict[Any, int] = {}
+        self.skipped = 0
+        self.waited, self.largest_block = 0.0, 0  # since the chunk began
+        self._tuners: dict[Hashable, _Tuner] = collections.defaultdict(_Tuner)
+        self._lock = threading.Lock()
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-    @contextlib.contextmanager
-    def as_caller(self) -> Iterator[None]:
+    def as_caller(self) -> contextlib.AbstractContextManager[None]:
         """JAX keeps this setting for each thread, and it decides dtypes."""
-        with jax.enable_x64(self._x64):
-            yield
+        return jax.enable_x64(self._x64)
 
     def run_all(
-        self, owner: Any, work: Callable[[Any], Any], items: Sequence[Any], workers: int
-    ) -> list[Any]:
+        self, owner: Hashable, work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int
+    ) -> list[_Result]:
         results: list[Any] = [None] * len(items)
         jobs = iter(enumerate(items))
         failures: dict[int, Exception] = {}
 
         def drain() -> None:
-            for at, item in jobs:
-                try:
-                    results[at] = work(item)
-                except Exception as error:
-                    failures[at] = error
-                if failures or self.workers.closed:
-                    return
-
-        def help_out() -> None:
             with self.as_caller(), users_code():
-                drain()
+                for at, item in jobs:
+                    try:
+                        results[at] = work(item)
+                    except Exception as error:
+                        failures[at] = error
+                    if failures or self.workers.closed:
+                        return
 
         with users_code():
-            if workers == AUTOTUNE and owner not in self._counts and len(items) > 1:
-                results[0], self._counts[owner] = _measured(work, next(jobs)[1])
-            count = min(self._counts.get(owner, workers), len(items))
-            helpers = [self.workers.submit(help_out) for _ in range(count - 1)]
+            if workers == AUTOTUNE:
+                tuner = self._tuners[owner]
+                if tuner.is_due():
+                    results[0] = tuner.timed(work, next(jobs)[1])
+                workers = tuner.workers
+            helpers = [self.workers.submit(drain) for _ in range(min(workers, len(items)) - 1)]
             drain()
             for helper in helpers:
                 helper.result()
@@ -72,23 +75,42 @@ class ThreadedEngine(HostEngine):
     def note_wait(self, seconds: float) -> None:
         self.waited += seconds
 
+    def note_bytes(self, size: int) -> None:
+        self.largest_block = max(self.largest_block, size)
+
     def note_skipped(self, error: Exception) -> None:
-        if not self.skipped:
-            _log.warning("ignore_errors() is skipping a record: %s", str(error).splitlines()[0])
-        self.skipped.append(type(error).__name__)
+        with self._lock:
+            if not self.skipped:
+                _log.warning("ignore_errors() is skipping a record: %s", str(error).splitlines()[0])
+            self.skipped += 1
 
     def close(self) -> None:
-        if len(self.skipped) > 1 and not self.workers.closed:
-            _log.warning("ignore_errors() skipped %d records.", len(self.skipped))
+        if self.skipped > 1 and not self.workers.closed:
+            _log.warning("ignore_errors() skipped %d records.", self.skipped)
         self.workers.close()
 
 
-def _measured(work: Callable[[Any], Any], item: Any) -> tuple[Any, int]:
-    """The result of one call, and how many workers calls like it can keep busy."""
-    wall, cpu = time.perf_counter(), time.thread_time()
-    result = work(item)
-    wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
-    if wall < _WORTH_A_THREAD:
-        return result, 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return result, min(max(round(cores * wall / max(cpu, 1e-6)), cores), max(_MAX_WORKERS, cores))
+class _Tuner:
+    """How many threads a function can keep busy, judged by calls that run alone, in ever rarer blocks."""
+
+    def __init__(self) -> None:
+        self._blocks = 0
+        self._verdicts: collections.deque[int] = collections.deque(maxlen=3)
+
+    @property
+    def workers(self) -> int:
+        # A median, so that one call that imports or warms a cache decides nothing for long.
+        return statistics.median_low(list(self._verdicts) or [1])
+
+    def is_due(self) -> bool:
+        self._blocks += 1
+        return self._blocks <= 3 or self._blocks.bit_count() == 1
+
+    def timed(self, work: Callable[[_Item], _Result], item: _Item) -> _Result:
+        wall, cpu = time.perf_counter(), time.thread_time()
+        result = work(item)
+        wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        busy = min(max(round(cores * wall / max(cpu, 1e-6)), cores), max(_MAX_WORKERS, cores))
+        self._verdicts.append(1 if wall < _WORTH_A_THREAD else busy)
+        return result

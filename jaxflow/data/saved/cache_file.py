@@ -24,8 +24,7 @@ from jaxflow.core.files import PathLike, atomic_write, clear_partials, file_erro
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.padding import Masked, Padded
 from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
-from jaxflow.data.protocol.dependencies import reads_generator
-from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stage import Stage, walk
 from jaxflow.data.saved import samples
 from jaxflow.data.saved.identity import contents_digest
 from jaxflow.data.sources.columns import Columns
@@ -62,9 +61,9 @@ def cached_columns(
 
 def _rows_agree(stage: Stage, stored: Stage, path: PathLike) -> bool:
     """Whether a few stored rows are what the pipeline gives now. This sees what no digest can."""
-    if reads_generator(stage):
+    if any(each.dependencies.role == "generate" for each in walk(stage)):
         return True
-    count = min(_CHECKED_ROWS, (stored.length + 1) // 2)
+    count = min(_CHECKED_ROWS, (stored.extent.length + 1) // 2)
     now = samples.take(stage, count)
     if samples.agree(samples.take(stored, count, now["spread"]), now):
         return True

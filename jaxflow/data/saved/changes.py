@@ -6,7 +6,7 @@ with JAX, with the backend and with jaxflow itself, so where those differ it can
 
 from typing import Any
 
-from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stage import Stage, walk
 from jaxflow.data.saved import identity_v1, samples
 from jaxflow.data.saved.identity import Identity, difference
 
@@ -54,11 +54,11 @@ class Comparison:
             return change
         moved = _moved(saved, current)
         doubted: set[Stage] = set()
-        for stage, old, new in zip(self.data.walk(), saved["parts"], current["parts"], strict=True):
+        for stage, old, new in zip(walk(self.data), saved["parts"], current["parts"], strict=True):
             traced = "exact" in old and "exact" in new
             if traced and (change := _traced_change(old, new, moved)):
                 return change
-            if doubted.intersection(stage.walk()):
+            if doubted.intersection(walk(stage)):
                 continue
             if _agree(old, new, moved):
                 if traced and old["exact"] != new["exact"] and all(_replaced(old, new)):

@@ -22,8 +22,7 @@ from jaxflow.core.fingerprint import ValueDigest, digest, equations, host_array,
 from jaxflow.core.spec import Spec
 from jaxflow.core.user_code import is_own_class
 from jaxflow.data.functions.traced import label_of
-from jaxflow.data.protocol.dependencies import dependencies
-from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stage import Stage, usual_spec, walk
 from jaxflow.data.saved import samples
 
 Identity = dict[str, Any]  # JSON
@@ -33,45 +32,47 @@ _STORED_ROWS, _COMPUTED_ROWS, _TRACED_ROWS = 4096, 16, 4
 _MOST_CONSTANTS = 256
 
 
-def outline(stage: Stage) -> Identity:
+def signature(stage: Stage) -> Identity:
     """The stages with their parameters, lengths and specs: what an iterator's state must agree on."""
-    if "_outline" not in vars(stage):
+    if "_signature" not in vars(stage):
         lines = []
-        for each in stage.walk():
-            line, needs = each.describe(), dependencies(each)
+        for each in walk(stage):
+            line, needs = each.describe(), each.dependencies
             if needs.kept is not None and not _sources_on_host(each):
                 line += f" keeping {needs.kept}"
             if needs.role == "select":
                 line += f" {array_fingerprint(host_array(needs.choice))[:8]}"
             lines.append(line + (f" of {_spec_text(each)}" if not each.inputs else ""))
-        vars(stage)["_outline"] = lines, _spec_text(stage)
-    lines, spec = vars(stage)["_outline"]
+        vars(stage)["_signature"] = lines, _spec_text(stage)
+    lines, spec = vars(stage)["_signature"]
     return {"stages": list(lines), "spec": spec}
 
 
 def difference(saved: Identity, current: Identity) -> str | None:
-    """A sentence on what differs between two outlines, or None if nothing does."""
+    """A sentence on what differs between two signatures, or None if nothing does."""
     for old, new in itertools.zip_longest(saved["stages"], current["stages"]):
         if old != new:
             return f"it had {old or 'no further stage'} where there is now {new or 'no further stage'}"
-    if saved["spec"] != current["spec"]:
+    if saved["spec"] not in (current["spec"], "nothing"):
         return f"its elements were {saved['spec']} and are now {current['spec']}"
     return None
 
 
 def _sources_on_host(stage: Stage) -> bool:
     return any(
-        each.host_reason for each in stage.walk() if not each.inputs or dependencies(each).role == "host_map"
+        each.traits.host_reason
+        for each in walk(stage)
+        if not each.inputs or each.dependencies.role == "host_map"
     )
 
 
 def _spec_text(stage: Stage) -> str:
     try:
-        leaves = jax.tree.leaves_with_path(stage.layout(stage.forms.known[0]))
+        leaves = jax.tree.leaves_with_path(usual_spec(stage))
     except DataError:
         return "nothing"
     # A guessed spec depends on which element came first.
-    shapes = [Spec([None] * len(s.shape), s.dtype) if stage.guessed else s for _, s in leaves]
+    shapes = [Spec([None] * len(s.shape), s.dtype) if stage.shapes.guessed else s for _, s in leaves]
     keys = ["".join(f"[{getattr(k, k.__match_args__[0])!r}]" for k in path) for path, _ in leaves]
     return ", ".join(
         f"{key} {spec.dtype.name}{list(spec.shape)}".strip() for key, spec in zip(keys, shapes, strict=True)
@@ -79,16 +80,16 @@ def _spec_text(stage: Stage) -> str:
 
 
 def pipeline_identity(dataset: Any) -> Identity:
-    """For checkpoints: the `outline`, and for each of its stages a part that says what it gives."""
-    stages = list(dataset._stage.walk())
-    inspected = {id(each) for stage in stages if stage.inspects for each in stage.walk()}
+    """For checkpoints: the `signature`, and for each of its stages a part that says what it gives."""
+    stages = list(walk(dataset._stage))
+    inspected = {id(each) for stage in stages if stage.traits.inspects for each in walk(stage)}
     parts = []
     for stage in stages:
-        needs = dependencies(stage)
+        needs = stage.dependencies
         elementwise = needs.role in ("map", "host_map") and id(stage) not in inspected
         # A random stage's key depends on how many come before it, maps included.
-        draws = stage.depth > max((each.depth for each in stage.inputs), default=0)
-        order = None if elementwise else [stage.length, stage.depth if draws else 0]
+        draws = stage.randomness.depth > max((each.randomness.depth for each in stage.inputs), default=0)
+        order = None if elementwise else [stage.extent.length, stage.randomness.depth if draws else 0]
         part: Identity = {"name": stage.describe(), "order": order}
         count = 0
         if needs.function is not None:
@@ -98,9 +99,9 @@ def pipeline_identity(dataset: Any) -> Identity:
             elif needs.role == "generate":
                 part["code"] = ValueDigest()(needs.function)
         elif needs.arrays or needs.columns or needs.records is not None:
-            count = _COMPUTED_ROWS if stage.computed else _STORED_ROWS
+            count = _COMPUTED_ROWS if stage.traits.computed else _STORED_ROWS
         parts.append(part | ({"count": count, "sample": samples.take(stage, count)} if count else {}))
-    return outline(dataset._stage) | {"environment": environment(), "parts": parts}
+    return signature(dataset._stage) | {"environment": environment(), "parts": parts}
 
 
 def program_identity(function: Callable[..., Any], *example_arguments: Any) -> Identity:
@@ -142,8 +143,8 @@ def contents_digest(stage: Stage, cache: Path, version: str | int | None = None)
     """
     value, unseen = ValueDigest(cache), []
     parts: list[object] = []
-    for each in stage.walk():
-        needs = dependencies(each)
+    for each in walk(stage):
+        needs = each.dependencies
         parts.append(each.describe())
         if version is not None and (needs.function is not None or is_own_class(type(needs.records))):
             parts.append(version)
@@ -152,7 +153,7 @@ def contents_digest(stage: Stage, cache: Path, version: str | int | None = None)
         elif traced := needs.trace():
             program, constants = traced
             makes_dataset = isinstance(program.output, Stage)
-            inner = [s.describe() for s in program.output.walk()] if makes_dataset else repr(program.output)
+            inner = [s.describe() for s in walk(program.output)] if makes_dataset else repr(program.output)
             parts.append(digest(jaxpr_digest(program.jaxpr), value(tuple(constants)), program.sources, inner))
             if makes_dataset:
                 parts.append(value(needs.function))
@@ -191,10 +192,10 @@ def check_no_leak(train: Any, validation: Any) -> None:
 def _reshuffled_cuts(stage: Stage) -> list[Stage]:
     """The origin of the rows of each reshuffle that is later cut."""
     origins = []
-    for cut in (each for each in stage.walk() if dependencies(each).role in ("slice", "limit")):
-        for origin in (each for each in cut.walk() if dependencies(each).role == "reshuffle"):
+    for cut in (each for each in walk(stage) if each.dependencies.role in ("slice", "limit")):
+        for origin in (each for each in walk(cut) if each.dependencies.role == "reshuffle"):
             while len(origin.inputs) == 1 and (
-                origin.random or dependencies(origin).role not in ("slice", "select", "filter")
+                origin.randomness.random or origin.dependencies.role not in ("slice", "select", "filter")
             ):
                 origin = origin.inputs[0]
             origins.append(origin)

@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxflow.core.columns import ArrayColumn, array_fingerprint
 from jaxflow.core.fingerprint import ValueDigest, digest, host_array
-from jaxflow.data.protocol.dependencies import dependencies
-from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stage import Stage, walk
 from jaxflow.data.saved.identity import Identity, traced_identity
 from jaxflow.data.saved.samples import weights
 
@@ -20,7 +19,7 @@ from jaxflow.data.saved.samples import weights
 def compare(saved: Identity, pipeline: Stage) -> tuple[str | None, str]:
     """What has surely changed, and the names of the functions that may have."""
     parts, unsure = iter(saved["parts"]), []
-    for needs in map(dependencies, pipeline.walk()):
+    for needs in (stage.dependencies for stage in walk(pipeline)):
         arrays = [*needs.arrays, *(c.array for _, c in needs.columns if isinstance(c, ArrayColumn))]
         if (needs.function is None and not arrays) or (old := next(parts, None)) is None:
             continue

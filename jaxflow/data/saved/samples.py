@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.blocks import is_itemised, take_rows, to_numpy
+from jaxflow.core.engine import HostEngine
 from jaxflow.core.keys import mix, run_key
-from jaxflow.data.protocol.buffered import PeekingEngine
+from jaxflow.data.protocol.pulling import first_addresses
 from jaxflow.data.protocol.stage import Stage
 
 # Floats may differ by rounding: a little on one kind of device, and more between kinds.
@@ -37,23 +38,25 @@ class Sample(TypedDict):
 
 def take(stage: Stage, most: int, spread: bool = True) -> Sample:
     """Up to `most` elements of epoch 0 at seed 0, and fewer if they are large. A generator loses none."""
-    engine, key = PeekingEngine(), run_key(0, 0)
-    sample = Sample(spread=spread and stage.indexable and stage.length > 0, blocks=[])
+    engine, key = HostEngine(peeks=True), run_key(0, 0)
+    sample = Sample(spread=spread and stage.extent.indexable and stage.extent.length > 0, blocks=[])
     # Whatever fails here is for the real reader to report, or to skip.
     with jax.core.eval_context(), jax.transfer_guard("allow"):
         try:
             if sample["spread"]:
-                count = min(most, stage.length)
-                addresses = stage.locate(engine, key, _scattered(count, stage.length))
+                count = min(most, stage.extent.length)
+                addresses = stage.locate(engine, key, _scattered(count, stage.extent.length))
             else:
-                _, addresses, count = stage.pull(engine, key, stage.start(engine, key), most, max(most, 1))
+                engine, addresses, count = first_addresses(stage, most)
         except Exception:
             return sample
         start = values = 0
         while start < count and values < _MOST_VALUES:
             stop, summary = min(max(2 * start, 1), int(count)), None
             try:
-                summary, size = _summarised(stage.read(engine, take_rows(addresses, slice(start, stop))))
+                summary, size = _summarised(
+                    stage.fetch_block(engine, take_rows(addresses, slice(start, stop)))
+                )
             except Exception:
                 size = 0
             sample["blocks"].append(summary)

@@ -1,6 +1,6 @@
 """An iterator's position as JSON.
 
-Version 1 has `pipeline` (what it belongs to), `key`, `cursor`, `skip` (elements to drop from that
+It has `pipeline` (what it belongs to), `key`, `cursor`, `skip` (elements to drop from that
 cursor on), `position`, `host` (which engine made the cursor) and a `crc32` of those last five.
 The bytes of arrays are in base64 or, in a checkpoint, are spans of a separate buffer.
 """
@@ -10,21 +10,26 @@ import json
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.aliases import Array, Cursor, ElementSpec, Json
+from jaxflow.core.blocks import column_of
 from jaxflow.core.columns import native, object_array
-from jaxflow.core.errors import RecordError, StateError
+from jaxflow.core.errors import FatalRecordError, RecordError, StateError
 from jaxflow.core.keys import Key
 from jaxflow.core.nesting import check_depth
-from jaxflow.data.protocol.cursor import Fault, Held, Row, Scratch
+from jaxflow.data.protocol.buffered import BlockRows, Buffered, BufferedBlock
+from jaxflow.data.protocol.cursor import Fault, Lookahead, Scratch
 from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.saved.identity import difference, outline
+from jaxflow.data.saved import states_v1
+from jaxflow.data.saved.identity import difference, signature
 
-VERSION = 1
+VERSION = 2
+Store = Callable[[bytes], Json]
+Load = Callable[[Json], bytes]
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,13 @@ class Position:
     """`skip` elements past `cursor`, which is `before` elements into the pass."""
 
     key: Key
-    cursor: Any
+    cursor: Cursor
     skip: int = 0
     before: int = 0
+    on_host: bool = False  # which engine the cursor is for
 
 
-def to_json(stage: Stage, at: Position, buffer: bytearray | None = None) -> dict[str, Any]:
+def to_json(stage: Stage, at: Position, buffer: bytearray | None = None) -> dict[str, Json]:
     """With a `buffer`, bytes are appended to it, and `from_json` needs it too."""
 
     def store(raw: bytes) -> str | list[int]:
@@ -46,18 +52,19 @@ def to_json(stage: Stage, at: Position, buffer: bytearray | None = None) -> dict
         buffer.extend(raw)
         return [len(buffer) - len(raw), len(buffer)]
 
-    cursor, skip = (np.int32(at.before + at.skip), 0) if stage.counted else (at.cursor, at.skip)
+    is_index = stage.extent.cursor_is_index
+    cursor, skip = (np.int32(at.before + at.skip), 0) if is_index else (at.cursor, at.skip)
     body = {
         "key": [int(half) for half in jax.device_get(at.key)],
         "cursor": _encode(cursor, store),
         "skip": skip,
         "position": at.before + at.skip,
-        "host": stage.runs_on_host and not stage.counted,
+        "host": at.on_host and not is_index,
     }
-    return {"version": VERSION, "pipeline": outline(stage), **body, "crc32": _checksum(body)}
+    return {"version": VERSION, "pipeline": signature(stage), **body, "crc32": _checksum(body)}
 
 
-def from_json(stage: Stage, state: Any, buffer: np.ndarray | None = None) -> Position:
+def from_json(stage: Stage, state: Json, buffer: np.ndarray | None = None) -> Position:
     def load(stored: str | list[int]) -> bytes:
         if isinstance(stored, str) or buffer is None:
             return base64.b64decode(str(stored))
@@ -72,31 +79,34 @@ def from_json(stage: Stage, state: Any, buffer: np.ndarray | None = None) -> Pos
             raise StateError(
                 "This iterator state was changed after get_state() made it: its checksum is wrong."
             )
-        change = difference(state["pipeline"], outline(stage))
+        change = difference(state["pipeline"], signature(stage))
     except (KeyError, TypeError, IndexError) as error:
         raise StateError(
             f"This is not a state from get_state() ({type(error).__name__}: {error})."
         ) from error
-    if not change and body["host"] != (stage.runs_on_host and not stage.counted):
+    on_host = stage.traits.runs_on_host if stage.extent.cursor_is_index else body["host"]
+    if not change and on_host not in (stage.traits.runs_on_host, stage.traits.needs_host):
         change = "one of them is read on the host (as in eager mode) and the other is not"
     if change:
         raise StateError(f"This state belongs to another pipeline: {change}. Build the pipeline as it was.")
     key = np.uint32(body["key"][0]), np.uint32(body["key"][1])
-    return Position(key, _decode(body["cursor"], load), body["skip"], body["position"] - body["skip"])
+    cursor = states_v1.migrated(body["cursor"]) if state["version"] == 1 and body["host"] else body["cursor"]
+    return Position(key, _decode(cursor, load), body["skip"], body["position"] - body["skip"], on_host)
 
 
 def after(stage: Stage, key: Key, count: int) -> Position:
     """The position `count` elements into a pass, which a stream reaches by going through them."""
-    return Position(key, np.int32(count), 0, count) if stage.counted else Position(key, None, count)
+    cursor, skip, before = (np.int32(count), 0, count) if stage.extent.cursor_is_index else (None, count, 0)
+    return Position(key, cursor, skip, before, stage.traits.runs_on_host)
 
 
-def like(template: Any, cursor: Any) -> Any:
+def like(template: Cursor, cursor: Cursor) -> Cursor:
     """A decoded cursor in the structure and dtypes of `template`, with its scratch space zeroed."""
 
-    def is_scratch(node: Any) -> bool:
+    def is_scratch(node: object) -> bool:
         return isinstance(node, Scratch)
 
-    def fill(shape: Any, saved: Any) -> Any:
+    def fill(shape: ElementSpec, saved: Array) -> Array:
         if is_scratch(shape):
             return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shape)
         if jax.dtypes.issubdtype(shape.dtype, jax.dtypes.prng_key):
@@ -111,32 +121,33 @@ def like(template: Any, cursor: Any) -> Any:
         raise StateError(f"This state belongs to another pipeline: its buffers differ ({error}).") from error
 
 
-def _checksum(body: dict[str, Any]) -> int:
+def _checksum(body: dict[str, Json]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
 
 
-def _encode(node: Any, store: Callable[[bytes], str | list[int]]) -> Any:
+def _encode(node: Cursor, store: Store) -> Json:
     match node:
         case None | str():
             return node
         case bytes():
             return {"bytes": store(node)}
-        case jax.tree_util.PyTreeDef():
-            return None
         case Scratch():
             return {"scratch": True}
-        case RecordError():
-            return {"error": str(node)}
         case Fault():
             return {"fault": int(jax.device_get(node.code))}
-        case Held():
-            return {"held": [_encode(node.form, store), _encode(node.kept_slots(), store)]}
-        case tuple() | Row():
+        case Lookahead():
+            return {"lookahead": [_encode(node.state, store), _encode(node.used, store)]}
+        case Buffered():
+            return {"held": [_encode(node.variant, store), _encode(node.slots, store)]}
+        case BlockRows():
+            pairs = zip(node.blocks.flat, node.rows.flat, strict=True)
+            return {"rows": [_encode_row(*pair, store) for pair in pairs], "shape": list(node.rows.shape)}
+        case tuple():
             return [_encode(each, store) for each in node]
         case dict():
             return {"dict": [[name, _encode(value, store)] for name, value in node.items()]}
     if not hasattr(node, "__array__") and not np.isscalar(node):
-        return _encode(tuple(jax.tree.leaves(node)), store)  # A node of a held element, such as Masked.
+        return _encode(tuple(jax.tree.leaves(node)), store)  # A node of a buffered element, such as Masked.
     if isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
         node = jax.random.key_data(node)
     array = native(np.asarray(jax.device_get(node)))
@@ -145,7 +156,19 @@ def _encode(node: Any, store: Callable[[bytes], str | list[int]]) -> Any:
     return {"dtype": array.dtype.name, "shape": list(array.shape), "data": store(array.tobytes())}
 
 
-def _decode(node: Any, load: Callable[[str | list[int]], bytes]) -> Any:
+def _encode_row(block: BufferedBlock | None, row: int, store: Store) -> Json:
+    if block is not None and block.error:
+        return {"error": str(block.error), "fatal": isinstance(block.error, FatalRecordError)}
+    return block and [_encode(column[row], store) for column in block.columns]
+
+
+def _decode_row(node: Json, load: Load) -> BufferedBlock | None:
+    if isinstance(node, dict):
+        return BufferedBlock.of((FatalRecordError if node.get("fatal") else RecordError)(node["error"]))
+    return node and BufferedBlock([column_of([_decode(leaf, load)]) for leaf in node])
+
+
+def _decode(node: Json, load: Load) -> Cursor:
     match node:
         case None | str():
             return node
@@ -155,12 +178,15 @@ def _decode(node: Any, load: Callable[[str | list[int]], bytes]) -> Any:
             return load(stored)
         case {"scratch": _}:
             return Scratch(None)
-        case {"error": message}:
-            return RecordError(message)
         case {"fault": code}:
             return Fault(np.int32(code))
-        case {"held": [form, slots]}:
-            return Held(_decode(form, load), _decode(slots, load))
+        case {"lookahead": [state, used]}:
+            return Lookahead(_decode(state, load), int(_decode(used, load)))
+        case {"held": [variant, slots]}:
+            return Buffered(_decode(variant, load), _decode(slots, load))
+        case {"rows": rows, "shape": shape}:
+            blocks = object_array([_decode_row(row, load) for row in rows]).reshape(shape)
+            return BlockRows(blocks, np.zeros(shape, np.int64))
         case {"dict": items}:
             return {name: _decode(value, load) for name, value in items}
         case {"objects": items, "shape": shape}:

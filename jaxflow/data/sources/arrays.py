@@ -1,42 +1,53 @@
 """Where a pipeline of device data starts."""
 
+import abc
 import math
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
+from jaxflow.core.arguments import integer
+from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Key
-from jaxflow.core.spec import Spec, spec_bytes, spec_of
-from jaxflow.data.protocol.stage import Stage, pytree, static
+from jaxflow.core.pytree import pytree, static
+from jaxflow.core.spec import Spec, size_varies, spec_bytes, spec_of
+from jaxflow.data.protocol.dependencies import Dependencies
+from jaxflow.data.protocol.extent import Extent, check_length
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.traits import Cost
 
 _WIDE_ROW = 64
 
 
-class Source(Stage):
+class RowSource(Stage):
     """A stage whose address is the row number."""
 
-    @cached_property
-    def reach(self) -> int:
-        return self.length
-
-    @cached_property
-    def footprint(self) -> int:
-        return spec_bytes(self.layout(0))
+    @abc.abstractmethod
+    def row_count(self) -> int: ...
 
     def describe(self) -> str:
-        return f"{self.name}({self.length} rows)"
+        return f"{self.name}({self.row_count()} rows)"
 
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
+    @cached_property
+    def extent(self) -> Extent:
+        return Extent.of([], self.row_count(), self.row_count())
+
+    @cached_property
+    def cost(self) -> Cost:
+        return Cost(spec_bytes(self.variant_spec(0)), is_guess=size_varies(self.variant_spec(0)))
+
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
         return indices
 
 
 @pytree
-class Range(Source):
+class Range(RowSource):
     values: range = static()
     dtype: np.dtype = static()
 
@@ -45,39 +56,55 @@ class Range(Source):
     def describe(self) -> str:
         return f"range({self.values.start}, {self.values.stop}, {self.values.step})"
 
-    @cached_property
-    def length(self) -> int:
+    def row_count(self) -> int:
         return len(self.values)
 
-    def layout(self, form: int) -> Any:
+    def variant_spec(self, variant: int) -> ElementSpec:
         return Spec((), self.dtype)
 
-    def fetch(self, address: Any, form: int) -> Any:
+    def fetch(self, address: Address, variant: int) -> Element:
         # The step may not fit the dtype, but every value does, so wrapping around cancels out.
         start, step = np.array([self.values.start % 2**64, self.values.step % 2**64], np.uint64).astype(
             self.dtype
         )
         return start + address.astype(self.dtype) * step
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         return self.fetch(addresses, 0)
 
 
+def range_of(*bounds: int) -> Stage:
+    if not 1 <= len(bounds) <= 3:
+        raise UsageError("range() takes (stop), (start, stop) or (start, stop, step).")
+    if is_traced(bounds):
+        raise UsageError("range() needs Python ints.\n    for a traced n, write:  range(most).take(n)")
+    numbers = [integer(bound, "An argument of range()") for bound in bounds]
+    if numbers[2:] == [0]:
+        raise ArgumentError("The step of range() must not be 0.")
+    values = range(*numbers)
+    dtype = narrow(np.array([values[0], values[-1]] if values else [0]), f"{values}").dtype
+    check_length((values[-1] - values[0]) // values.step + 1 if values else 0, f"{values}")
+    return Range(values, dtype)
+
+
 @pytree
-class Slices(Source):
-    arrays: Any
+class Slices(RowSource):
+    arrays: Element
 
     name = "from_tensor_slices"
 
-    @cached_property
-    def length(self) -> int:
+    def row_count(self) -> int:
         return int(jax.tree.leaves(self.arrays)[0].shape[0])
 
-    def layout(self, form: int) -> Any:
+    @property
+    def dependencies(self) -> Dependencies:
+        return Dependencies(arrays=jax.tree.leaves(self.arrays))
+
+    def variant_spec(self, variant: int) -> ElementSpec:
         return jax.tree.map(lambda array: Spec(array.shape[1:], array.dtype), self.arrays)
 
-    def fetch(self, address: Any, form: int) -> Any:
-        def row_of(array: Any) -> Any:
+    def fetch(self, address: Address, variant: int) -> Element:
+        def row_of(array: Array) -> Array:
             width = math.prod(array.shape[1:])
             if width < _WIDE_ROW or jax.default_backend() != "cpu":
                 return jnp.take(array, address, axis=0, mode="clip")
@@ -87,27 +114,33 @@ class Slices(Source):
 
         return jax.tree.map(row_of, self.arrays)
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         return engine.take(jax.device_get(self.arrays), addresses)
 
 
 @pytree
-class Constant(Source):
-    element: Any
+class Constant(RowSource):
+    element: Element
 
     name = "from_tensors"
-    length = 1
-    footprint = 0
+    cost = Cost(0)
+
+    def row_count(self) -> int:
+        return 1
 
     def describe(self) -> str:
         return "from_tensors()"
 
-    def layout(self, form: int) -> Any:
+    @property
+    def dependencies(self) -> Dependencies:
+        return Dependencies(arrays=jax.tree.leaves(self.element))
+
+    def variant_spec(self, variant: int) -> ElementSpec:
         return jax.tree.map(spec_of, self.element)
 
-    def fetch(self, address: Any, form: int) -> Any:
+    def fetch(self, address: Address, variant: int) -> Element:
         return self.element
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         element = jax.device_get(self.element)
         return jax.tree.map(lambda array: np.broadcast_to(array, (len(addresses), *array.shape)), element)

@@ -1,113 +1,47 @@
-"""Where a pipeline of host data with random access starts."""
+"""`from_tensor_slices` and `from_tensors`: arrays go to the device if they all can, and else stay as columns."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import to_numpy
+from jaxflow.core.aliases import Address, Block, Element, ElementSpec
+from jaxflow.core.blocks import block_bytes, to_numpy
 from jaxflow.core.columns import ArrayColumn, Column, mapped_file, object_array
 from jaxflow.core.device import to_device
 from jaxflow.core.engine import HostEngine
-from jaxflow.core.errors import DataError, RecordError
+from jaxflow.core.errors import DataError
+from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import device_dtype, field_name, is_numeric
-from jaxflow.data.functions.records import SPEC_TRIES, Conformer, record_error
-from jaxflow.data.protocol.stage import Stage, check_length, pytree, static
-from jaxflow.data.sources.arrays import Constant, Slices, Source
-
-_MEND = "with from_source(..., transform=), which gets each record untouched"
+from jaxflow.data.protocol.dependencies import Dependencies
+from jaxflow.data.protocol.extent import check_length
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.traits import Traits
+from jaxflow.data.sources.arrays import Constant, RowSource, Slices
 
 
 @pytree
-class Columns(Source):
-    columns: Any = static()
+class Columns(RowSource):
+    columns: Element = static()  # a pytree of `Column`
 
     name = "from_tensor_slices"
-    host_reason = "host columns (a memory map, a file, strings or a Ragged)"
+    traits = Traits.of([], "host columns (a memory map, a file, strings or a Ragged)")
 
-    @cached_property
-    def length(self) -> int:
+    def row_count(self) -> int:
         return len(jax.tree.leaves(self.columns)[0])
 
-    def layout(self, form: int) -> Any:
+    @property
+    def dependencies(self) -> Dependencies:
+        return Dependencies(columns=jax.tree.leaves_with_path(self.columns))
+
+    def variant_spec(self, variant: int) -> ElementSpec:
         return jax.tree.map(lambda column: column.spec, self.columns)
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        return jax.tree.map(lambda column: column.read(addresses), self.columns)
-
-
-@pytree
-class Records(Source):
-    """Any object with `__len__` and `__getitem__`."""
-
-    source: Any = static()
-    size: int = static()
-    conformer: Conformer = static()
-    workers: int = static()
-    transform: Callable[[Any], Any] | None = static()
-
-    name = "from_source"
-    host_reason = "from_source()"
-    computed = True
-
-    @classmethod
-    def of(cls, source: Any, element_spec: Any, workers: int, transform: Any) -> "Records":
-        size = check_length(len(source), "from_source()")
-
-        def samples() -> Iterator[Any]:
-            for row in range(min(size, SPEC_TRIES)):
-                try:
-                    yield _element(source, row, transform, row)
-                except RecordError as error:
-                    yield error
-
-        return cls(source, size, Conformer("from_source()", element_spec, samples, _MEND), workers, transform)
-
-    @cached_property
-    def length(self) -> int:
-        return self.size
-
-    @cached_property
-    def guessed(self) -> bool:
-        return self.conformer.guessed
-
-    @cached_property
-    def footprint(self) -> int:
-        return self.conformer.footprint
-
-    def layout(self, form: int) -> Any:
-        return self.conformer.spec
-
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        rows = addresses.tolist()
-        together = self._read_together(rows)
-        self.conformer.spec_or_none()
-
-        def load(at: int) -> Any:
-            source, index = (self.source, rows[at]) if together is None else (together, at)
-            record = _element(source, index, self.transform, rows[at])
-            return self.conformer.leaves(record, lambda: f"record {rows[at]}")
-
-        return self.conformer.block(engine.run_all(self, load, range(len(rows)), self.workers))
-
-    def _read_together(self, rows: list[int]) -> Any:
-        """The records, if the source reads batches as PyTorch's and Hugging Face's datasets do."""
-        try:
-            records = self.source.__getitems__(rows) if hasattr(self.source, "__getitems__") else None
-        except Exception:
-            return None  # Reading one by one names the record at fault.
-        return records if isinstance(records, list) and len(records) == len(rows) else None
-
-
-def _element(source: Any, index: int, transform: Callable[[Any], Any] | None, row: int) -> Any:
-    try:
-        # pandas looks a number up among its labels, not its positions.
-        record = getattr(source, "iloc", source)[index]
-        return record if transform is None else transform(record)
-    except Exception as error:
-        raise record_error("from_source()", f"record {row}", error) from error
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        block = jax.tree.map(lambda column: column.read(addresses), self.columns)
+        if self.cost.is_guess:
+            engine.note_bytes(block_bytes(block))
+        return block
 
 
 def _as_one_array(value: Any) -> np.ndarray:
@@ -142,13 +76,13 @@ def _as_one_array(value: Any) -> np.ndarray:
     return array
 
 
-def _arrays(tree: Any, place: str) -> tuple[Any, bool]:
+def _arrays(tree: Any, label: str) -> tuple[Any, bool]:
     """`tree` with lists as arrays, and whether it has to stay on the host."""
 
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray and np.ma.is_masked(leaf):
             raise DataError(
-                f"{place}: {field_name(path)} has masked values. Replace them with .filled(value)."
+                f"{label}: {field_name(path)} has masked values. Replace them with .filled(value)."
             )
         if isinstance(leaf, Column | jax.Array | np.ndarray):
             return leaf
@@ -167,25 +101,25 @@ def _arrays(tree: Any, place: str) -> tuple[Any, bool]:
                 return array
             return np.array(leaf, dtype=object) if isinstance(leaf, str | bytes) else _as_one_array(leaf)
         except DataError as error:
-            raise DataError(f"{place}: {field_name(path)} {error}") from None
+            raise DataError(f"{label}: {field_name(path)} {error}") from None
         except ValueError as error:
             raise DataError(
-                f"{place}: {field_name(path)} is not one array ({error}). A list is an array: use a tuple or "
+                f"{label}: {field_name(path)} is not one array ({error}). A list is an array: use a tuple or "
                 "dict for several fields, and jf.Ragged.from_list() for sequences of differing lengths."
             ) from error
 
     tree = jax.tree.map_with_path(convert, tree, is_leaf=lambda node: isinstance(node, list))
     leaves = jax.tree.leaves_with_path(tree)
     if not leaves:
-        raise DataError(f"{place} was given no arrays.")
+        raise DataError(f"{label} was given no arrays.")
     for path, leaf in leaves:
         if isinstance(leaf, np.ndarray) and leaf.dtype == object:
             odd = next((item for item in leaf.flat if not isinstance(item, str | bytes)), "")
             if isinstance(odd, int) and abs(odd) >= 2**63:
-                raise DataError(f"{place}: {field_name(path)} holds {odd}, too big even with jax_enable_x64.")
+                raise DataError(f"{label}: {field_name(path)} holds {odd}, too big even with jax_enable_x64.")
             if not isinstance(odd, str):
                 raise DataError(
-                    f"{place}: {field_name(path)} holds a {type(odd).__name__} object, not numbers or text. "
+                    f"{label}: {field_name(path)} holds a {type(odd).__name__} object, not numbers or text. "
                     "Use NaN for a gap, jf.Ragged.from_list() for sequences, or from_source() for records."
                 )
     return tree, any(
@@ -195,20 +129,20 @@ def _arrays(tree: Any, place: str) -> tuple[Any, bool]:
 
 def slices_of(tree: Any) -> Stage:
     """The stage whose elements are the rows of these arrays, on the device if they all can be."""
-    place = "from_tensor_slices()"
-    tree, on_host = _arrays(tree, place)
+    label = "from_tensor_slices()"
+    tree, on_host = _arrays(tree, label)
     sizes = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         if not isinstance(leaf, Column) and leaf.ndim == 0:
             raise DataError(
-                f"{place}: {field_name(path)} is a scalar, which has no rows. Use from_tensors()."
+                f"{label}: {field_name(path)} is a scalar, which has no rows. Use from_tensors()."
             )
-        sizes[field_name(path)] = check_length(len(leaf), place)
+        sizes[field_name(path)] = check_length(len(leaf), label)
     if len(set(sizes.values())) > 1:
         counts = ", ".join(f"{name} has {size}" for name, size in sizes.items())
-        raise DataError(f"{place}: all arrays must have the same number of rows, but {counts}.")
+        raise DataError(f"{label}: all arrays must have the same number of rows, but {counts}.")
     if not on_host:
-        return Slices(to_device(tree, place))
+        return Slices(to_device(tree, label))
     return Columns(jax.tree.map(lambda x: x if isinstance(x, Column) else ArrayColumn(np.asarray(x)), tree))
 
 

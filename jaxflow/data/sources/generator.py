@@ -9,19 +9,25 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import FatalRecordError, RecordError, StateError
-from jaxflow.core.keys import Key
+from jaxflow.core.aliases import Array, Block, ElementSpec
+from jaxflow.core.errors import FatalRecordError, RecordError, StateError, UsageError
+from jaxflow.core.pytree import pytree, static
 from jaxflow.core.workers import users_code
 from jaxflow.data.functions.records import MAX_FAILURES, SPEC_TRIES, Conformer, record_error
-from jaxflow.data.protocol.buffered import PeekingEngine, blank_held, release
-from jaxflow.data.protocol.cursor import Held, Scratch
-from jaxflow.data.protocol.stage import UNKNOWN, Pulled, Stage, pytree, static
+from jaxflow.data.protocol.cursor import NOTHING, Scratch
+from jaxflow.data.protocol.dependencies import Dependencies
+from jaxflow.data.protocol.extent import UNKNOWN, Extent
+from jaxflow.data.protocol.host_stream import Context, HostStream
+from jaxflow.data.protocol.shapes import Shapes
+from jaxflow.data.protocol.stage import Stage, name_only
+from jaxflow.data.protocol.traits import Cost, Traits
+
+MakeIterator = Callable[[], Iterable[object]]
 
 _LABEL = "from_generator()"
 _END = object()
@@ -30,13 +36,13 @@ _END = object()
 class _Pass:
     """One run of the iterator. It keeps what was only peeked at for whoever really reads it."""
 
-    def __init__(self, make_iterator: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, make_iterator: MakeIterator) -> None:
         self._records = self._run(make_iterator)
-        self.peeked: list[Any] = []
+        self.peeked: list[object] = []
         self.position = 0
 
     @staticmethod
-    def _run(make_iterator: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    def _run(make_iterator: MakeIterator) -> Iterator[object]:
         count = failures = 0
         try:
             iterator = iter(make_iterator())
@@ -59,20 +65,24 @@ class _Pass:
             yield record
             count += 1
 
-    def peek(self, position: int) -> Any:
+    def peek(self, position: int) -> object:
         while len(self.peeked) <= position:
             record = next(self._records, _END)
             # A generator may fill one buffer again and again.
             self.peeked.append(jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, record))
         return self.peeked[position]
 
-    def read(self) -> Any:
+    def read(self) -> object:
         record = self.peeked.pop(0) if self.peeked else next(self._records, _END)
         self.position += record is not _END
         return record
 
+    def put_back(self, record: object) -> None:
+        self.peeked.insert(0, record)
+        self.position -= 1
 
-def _survives(iterator: Iterator[Any], error: Exception) -> bool:
+
+def _survives(iterator: Iterator[object], error: Exception) -> bool:
     """Whether an iterator goes on with the next record after raising, as `map` does."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
     # An error that passes through a generator ends it, also behind map() or a class's __next__.
@@ -97,12 +107,12 @@ def _fatal(number: int, error: Exception, also: str) -> FatalRecordError:
 class Passes:
     """Starts runs of the iterator. The run that was peeked at goes to the next reader, so nothing is lost."""
 
-    def __init__(self, make_iterator: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, make_iterator: MakeIterator) -> None:
         self.make_iterator = make_iterator
         self._waiting = _Pass(make_iterator)
         self._lock = threading.Lock()
 
-    def peek(self, position: int) -> Any:
+    def peek(self, position: int) -> object:
         with self._lock:
             return self._waiting.peek(position)
 
@@ -112,71 +122,63 @@ class Passes:
         return claimed
 
 
+class _State(NamedTuple):
+    position: int
+    run: Scratch  # the `_Pass` that stands there
+
+
 @pytree
-class Generator(Stage):
+class Generator(HostStream):
     passes: Passes = static()
     conformer: Conformer = static()
 
     name = "from_generator"
-    host_reason = _LABEL
-    length = UNKNOWN
-    reach = 0
-    waits = True
-
-    @classmethod
-    def of(cls, make_iterator: Callable[[], Iterable[Any]], element_spec: Any) -> "Generator":
-        passes = Passes(make_iterator)
-
-        def samples() -> Iterator[Any]:
-            return itertools.takewhile(lambda record: record is not _END, map(passes.peek, range(SPEC_TRIES)))
-
-        return cls(passes, Conformer(_LABEL, element_spec, samples))
+    describe = name_only
+    extent = Extent.of([], UNKNOWN, 0)
+    traits = Traits.of([], _LABEL, waits=True)
 
     @cached_property
-    def guessed(self) -> bool:
-        return self.conformer.guessed
+    def shapes(self) -> Shapes:
+        return Shapes(guessed=self.conformer.guessed)
 
     @cached_property
-    def footprint(self) -> int:
-        return self.conformer.footprint
+    def cost(self) -> Cost:
+        return self.conformer.cost
 
-    def layout(self, form: int) -> Any:
+    @property
+    def dependencies(self) -> Dependencies:
+        return Dependencies("generate", self.passes.make_iterator, declared=self.conformer.declared)
+
+    def variant_spec(self, variant: int) -> ElementSpec:
         return self.conformer.spec
 
-    def open(self, engine: Engine, key: Key) -> Any:
-        return engine.integer(0), Scratch(None)
+    def start(self, context: Context) -> _State:
+        return _State(0, NOTHING)
 
-    def advance(self, engine: Any, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        began = time.perf_counter()
+    def read(self, context: Context, state: _State, want: int) -> tuple[_State, Block | RecordError | None]:
+        position, run, peeks = int(state[0]), state[1].value, context.engine.peeks
+        rows: list[tuple[Array, ...]] = []
+        failure, began = None, time.perf_counter()
         with users_code():
-            pulled = self._advance(engine, cursor, want, capacity)
-        engine.note_wait(time.perf_counter() - began)
-        return pulled
-
-    def _advance(self, engine: Engine, cursor: Any, want: Any, capacity: int) -> Pulled:
-        position, run = int(cursor[0]), cursor[1].value
-        held, count = self.blank(engine, capacity), 0
-        structure = jax.tree.structure(self.conformer.spec_or_none())
-        peeking = isinstance(engine, PeekingEngine)
-        if want and not peeking and (run is None or run.position != position):
-            run = self._replayed(position)
-        while (
-            count < want
-            and (record := self.passes.peek(position + count) if peeking else run.read()) is not _END
-        ):
-            try:
-                if not isinstance(record, RecordError):
-                    record = (
-                        structure,
-                        self.conformer.leaves(
-                            record, functools.partial("record {}".format, position + count)
-                        ),
-                    )
-            except RecordError as error:
-                record = error
-            held.slots[count] = record
-            count += 1
-        return (engine.integer(position + count), Scratch(run)), held, engine.integer(count)
+            self.conformer.spec_or_none()
+            if not peeks and (run is None or run.position != position):
+                run = self._replayed(position)
+            for number in range(position, position + want):
+                if (record := self.passes.peek(number) if peeks else run.read()) is _END:
+                    break
+                try:
+                    if isinstance(record, RecordError):
+                        raise record
+                    rows.append(self.conformer.leaves(record, functools.partial("record {}".format, number)))
+                except RecordError as error:
+                    failure = error
+                    break
+        context.engine.note_wait(time.perf_counter() - began)
+        if not rows:
+            return _State(position + (failure is not None), Scratch(run)), failure
+        if failure and not peeks:
+            run.put_back(failure)
+        return _State(position + len(rows), Scratch(run)), self.conformer.block(rows)
 
     def _replayed(self, position: int) -> _Pass:
         run = self.passes.claim()
@@ -188,12 +190,16 @@ class Generator(Stage):
                 )
         return run
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Held:
-        return blank_held(engine, self, size)
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        # A failure is held like a record, so that the records before it are delivered first.
-        for record in addresses.slots:
-            if isinstance(record, RecordError):
-                raise record
-        return release(self, addresses)
+def from_generator(make_iterator: MakeIterator, element_spec: ElementSpec) -> Stage:
+    if not callable(make_iterator):
+        raise UsageError(
+            "from_generator() calls its argument for each pass, so it needs the function, not an iterator.\n"
+            "    write:  from_generator(records)  or  from_generator(lambda: records(path))"
+        )
+    passes = Passes(make_iterator)
+
+    def samples() -> Iterator[object]:
+        return itertools.takewhile(lambda record: record is not _END, map(passes.peek, range(SPEC_TRIES)))
+
+    return Generator(passes, Conformer(_LABEL, element_spec, samples))

@@ -1,82 +1,114 @@
-"""`concatenate` and `sample_from_datasets`: each element comes from one of several inputs."""
+"""`concatenate`, and what it shares with `sample_from_datasets`."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from jaxflow.core import counter
+from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec
 from jaxflow.core.blocks import interleave, take_rows
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
+from jaxflow.core.pytree import pytree
+from jaxflow.core.spec import merge_specs
+from jaxflow.data.options import Settings
 from jaxflow.data.protocol.buffered import renumber
 from jaxflow.data.protocol.cursor import has_fault
-from jaxflow.data.protocol.keys import Draw, Drawing, at_position, beneath, branch
+from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
+from jaxflow.data.protocol.keys import Randomness, branch
 from jaxflow.data.protocol.numbering import Numbering
-from jaxflow.data.protocol.shapes import Forms
-from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Combining, Pulled, form_at, pytree, static
+from jaxflow.data.protocol.shapes import Shapes
+from jaxflow.data.protocol.stage import Combining, Pulled, Stage, first_cursor, pull, usual_spec, variant_at
+from jaxflow.data.protocol.traits import Cost, Traits
+
+# With more inputs than this, a compiled program, which has the code of them all, takes too long to make.
+_MOST_COMPILED = 16
 
 
 class Choice(Combining):
-    """An address is `(an address in each input, which input)`."""
-
-    @cached_property
-    def length(self) -> int:
-        lengths = [part.length for part in self.parts]
-        return INFINITE if INFINITE in lengths else UNKNOWN if UNKNOWN in lengths else sum(lengths)
-
-    @cached_property
-    def bound(self) -> int | None:
-        bounds = [part.bound for part in self.parts if part.bound is not None]
-        return sum(bounds) if len(bounds) == len(self.parts) else None
+    """Each element comes from one of several inputs. An address is `(an address in each input, which input)`."""
 
     @cached_property
     def numbering(self) -> Numbering:
         return Numbering(self.parts)
 
     @cached_property
-    def telling(self) -> tuple[int, ...]:
-        return self.numbering.telling()
+    def randomness(self) -> Randomness:
+        return Randomness.of([part.randomness.beneath((self.name, i)) for i, part in enumerate(self.parts)])
 
-    def layout(self, form: int) -> Any:
-        return self.numbering.layout(form)
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.of([part.traits for part in self.parts], prefers_host=len(self.parts) > _MOST_COMPILED)
 
-    def draws(self) -> list[tuple[Any, Any]]:
-        return [draw for i, part in enumerate(self.parts) for draw in beneath((self.name, i), part.draws())]
+    @cached_property
+    def cost(self) -> Cost:
+        # The device fetches from every input and keeps one. The host fetches just that one.
+        largest = max(part.cost.element_bytes for part in self.parts)
+        return super().cost._replace(element_bytes=largest) if self.traits.runs_on_host else super().cost
+
+    def variant_spec(self, variant: int) -> ElementSpec:
+        return self.numbering.variant_spec(variant)
 
     def part_key(self, key: Key, index: int) -> Key:
-        return branch(key, self.name, index) if self.parts[index].random else key
+        return branch(key, self.name, index) if self.parts[index].randomness.random else key
 
-    def start_parts(self, engine: Engine, key: Key) -> tuple[Any, ...]:
-        return tuple(part.start(engine, self.part_key(key, i)) for i, part in enumerate(self.parts))
+    def first_cursors(self, engine: Engine, key: Key) -> tuple[Cursor, ...]:
+        return tuple(first_cursor(part, engine, self.part_key(key, i)) for i, part in enumerate(self.parts))
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Any:
-        inner = tuple(part.blank(engine, size, located or self.counted) for part in self.parts)
+    def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
+        inner = tuple(part.blank(engine, size, located or self.extent.cursor_is_index) for part in self.parts)
         return inner, engine.arange(size) * 0
 
-    def form_of(self, address: Any) -> Any:
+    def variant_of(self, address: Address) -> Array:
         inner, which = address
-        forms = [
-            renumber(form_at(part, inner[i]), self.numbering.table(i)) for i, part in enumerate(self.parts)
+        variants = [
+            renumber(variant_at(part, inner[i]), self.numbering.table(i)) for i, part in enumerate(self.parts)
         ]
-        return Engine.xp.stack(forms)[which]
+        return Engine.xp.stack(variants)[which]
 
-    def fetch(self, address: Any, form: int) -> Any:
+    def fetch(self, address: Address, variant: int) -> Element:
         # Not lax.switch: under vmap that would copy the inputs' arrays for every element.
         (inner, which), result = address, None
-        for index, its in self.numbering.members(form).items():
+        for index, its in self.numbering.members(variant).items():
             element = self.parts[index].fetch(inner[index], its)
             result = element if result is None else Engine().where(which == index, element, result)
         return result
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         inner, which = addresses
-        groups = [(int(index), np.flatnonzero(which == index)) for index in np.unique(which)]
         return interleave(
-            [(rows, self.parts[i].read(engine, take_rows(inner[i], rows))) for i, rows in groups]
+            [
+                (rows, self.parts[i].fetch_block(engine, take_rows(inner[i], rows)))
+                for i, rows in grouped(which)
+            ]
         )
+
+
+def grouped(which: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each number in `which`, with the rows where it stands."""
+    order = np.argsort(which, kind="stable")
+    numbers, starts = np.unique(which[order], return_index=True)
+    return list(zip(numbers.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def summed(extents: Sequence[Extent], indexable_prefix: int = 0) -> Extent:
+    """The extent of a stage that gives every element of these inputs."""
+    lengths, bounds = (
+        [each.length for each in extents],
+        [each.bound for each in extents if each.bound is not None],
+    )
+    length = INFINITE if INFINITE in lengths else UNKNOWN if UNKNOWN in lengths else sum(lengths)
+    return Extent.of(
+        extents, length, indexable_prefix, bound=sum(bounds) if len(bounds) == len(extents) else None
+    )
+
+
+def _end_to_end(first: Extent, second: Extent) -> Extent:
+    reachable = first.indexable and (second.indexable_prefix or second.indexable)
+    return summed([first, second], min(first.length + second.indexable_prefix, MAX_INDEX) if reachable else 0)
 
 
 @pytree
@@ -87,103 +119,54 @@ class Concatenate(Choice):
         return f"concatenate({len(self.parts)} inputs)"
 
     @cached_property
-    def reach(self) -> int:
-        *before, last = self.parts
-        if not all(part.indexable for part in before) or not (last.reach or last.indexable):
-            return 0
-        start = sum(part.length for part in before)
-        return min(start + last.reach, MAX_INDEX) if start <= MAX_INDEX else 0
+    def extent(self) -> Extent:
+        return functools.reduce(_end_to_end, (part.extent for part in self.parts))
 
     @cached_property
-    def forms(self) -> Forms:
-        return self.numbering.forms(range(len(self.parts)))
+    def shapes(self) -> Shapes:
+        return self.numbering.shapes(any(part.shapes.guessed for part in self.parts), range(len(self.parts)))
 
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
-        starts = [0, *itertools.accumulate(part.length for part in self.parts[:-1])]
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
+        starts = [0, *itertools.accumulate(part.extent.length for part in self.parts[:-1])]
+        which = engine.count_reached(starts[1:], indices)
+        used = set(np.unique(which).tolist()) if engine.on_host else range(len(starts))
         inner = tuple(
             part.locate(
-                engine, self.part_key(key, i), engine.xp.clip(indices - start, 0, max(part.reach - 1, 0))
+                engine,
+                self.part_key(key, i),
+                engine.xp.clip(indices - start, 0, max(part.extent.indexable_prefix - 1, 0)),
             )
+            if i in used
+            else part.blank(engine, len(indices), located=True)
             for i, (part, start) in enumerate(zip(self.parts, starts, strict=True))
         )
-        return inner, sum((indices >= start).astype(indices.dtype) for start in starts[1:])
+        return inner, which.astype(indices.dtype)
 
-    def open(self, engine: Engine, key: Key) -> Any:
-        return self.start_parts(engine, key)
+    def open(self, engine: Engine, key: Key) -> Cursor:
+        return self.first_cursors(engine, key)
 
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        lanes, count = engine.arange(capacity), engine.integer(0)
-        cursors: list[Any] = []
-        inner, which = [], lanes * 0
+    def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
+        lanes, count, sound = engine.arange(capacity), engine.integer(0), np.True_
+        cursors, inner, which = [], [], lanes * 0
         for index, part in enumerate(self.parts):
-            ask = (want - count) * ~has_fault(cursors)
-            moved, addresses, got = part.pull(engine, self.part_key(key, index), cursor[index], ask, capacity)
+            moved, addresses, got = pull(
+                part, engine, self.part_key(key, index), cursor[index], (want - count) * sound, capacity
+            )
             cursors.append(moved)
             inner.append(engine.take(addresses, lanes - count))
-            which, count = engine.xp.where(lanes >= count, index, which), count + got
+            which, count, sound = (
+                engine.xp.where(lanes >= count, index, which),
+                count + got,
+                sound & ~has_fault(moved),
+            )
         return tuple(cursors), (tuple(inner), which), count
 
 
-@pytree
-class Sample(Drawing, Choice):
-    """Position t draws an input by weight. A draw of one that has run out ends the stream, or is passed over."""
-
-    draw: Draw
-    thresholds: tuple[int, ...] = static()
-    stop_on_empty: bool = static()
-
-    name = "sample_from_datasets"
-    reach = 0
-
-    def describe(self) -> str:
-        weights = ", ".join(f"{size / 2**32:.9g}" for size in np.diff([0, *self.thresholds, 2**32]))
-        return f"{self.name}(weights=[{weights}], {self.draw}, stop_on_empty_dataset={self.stop_on_empty})"
-
-    @cached_property
-    def length(self) -> int:
-        if self.stop_on_empty and any(part.length != INFINITE for part in self.parts):
-            return UNKNOWN
-        return super().length
-
-    @cached_property
-    def forms(self) -> Forms:
-        return self.numbering.forms()
-
-    def open(self, engine: Engine, key: Key) -> Any:
-        return self.start_parts(engine, key), counter.counter(), np.ones(len(self.parts), bool)
-
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        xp, own = engine.xp, self.stage_key(key)
-
-        def going(state: Any) -> Any:
-            (cursors, _, alive), _, count = state
-            return (count < want) & (alive.all() if self.stop_on_empty else alive.any()) & ~has_fault(cursors)
-
-        def step(state: Any) -> Any:
-            (cursors, position, alive), out, count = state
-            need = want - count
-            size = engine.capacity(need, capacity)
-            lanes = engine.arange(size)
-            bits = at_position(own, "input", counter.add(position, lanes))[0]
-            which = sum(
-                ((bits >= np.uint32(edge)).astype(lanes.dtype) for edge in self.thresholds), lanes * 0
-            )
-            # With one input left the result is its remaining elements, whatever is drawn.
-            which = xp.where(alive.sum() == 1, xp.argmax(alive).astype(lanes.dtype), which)
-            moved, inner, still, found = [], [], [], lanes < 0
-            for index, part in enumerate(self.parts):
-                mine = (which == index) & (lanes < need)
-                rank, ask = xp.cumsum(mine, dtype=lanes.dtype) - 1, mine.sum(dtype=lanes.dtype)
-                after, addresses, got = part.pull(
-                    engine, self.part_key(key, index), cursors[index], ask, size
-                )
-                moved.append(after)
-                inner.append(engine.take(addresses, rank))
-                still.append(got == ask)
-                found |= mine & (rank < got)
-            if self.stop_on_empty:
-                found = xp.cumsum(~found) == 0
-            out, count = engine.append(out, count, (tuple(inner), which), found)
-            return (tuple(moved), counter.add(position, need), alive & xp.stack(still)), out, count
-
-        return engine.loop(going, step, (cursor, self.blank(engine, capacity), engine.integer(0)))
+def concatenated(first: Stage, second: Stage, settings: Settings) -> Stage:
+    parts = first.parts if isinstance(first, Concatenate) else (first,)
+    if not settings.eager:
+        merge_specs([usual_spec(parts[0]), usual_spec(second)], "concatenate()")
+    stage = Concatenate((*parts, second))
+    # From the first's, so that a chain of calls does not go through all earlier inputs at each.
+    vars(stage)["extent"] = _end_to_end(first.extent, second.extent)
+    return stage

@@ -1,38 +1,54 @@
 """A stage known to have no elements, so that no other stage has to handle that case."""
 
+import dataclasses
 from functools import cached_property
-from typing import Any
 
-from jaxflow.core.engine import Engine
+from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
+from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.errors import OutOfRangeError
 from jaxflow.core.keys import Key
+from jaxflow.core.pytree import pytree
 from jaxflow.data.protocol.buffered import zeros
-from jaxflow.data.protocol.shapes import Forms
-from jaxflow.data.protocol.stage import Stage, Unary, pytree
+from jaxflow.data.protocol.extent import Extent
+from jaxflow.data.protocol.keys import Randomness
+from jaxflow.data.protocol.shapes import Shapes
+from jaxflow.data.protocol.stage import Stage, Unary, usual_spec
+from jaxflow.data.protocol.traits import Cost
 
 
 @pytree
 class Empty(Unary):
     name = "empty"
-    length = reach = footprint = 0
-    unsure = streams = random = False
-    forms = Forms()
+    extent = Extent.of([], 0, 0)
+    cost = Cost(0)
 
     @cached_property
-    def spec(self) -> Any:
+    def shapes(self) -> Shapes:
+        return Shapes(guessed=self.parent.shapes.guessed)
+
+    @cached_property
+    def randomness(self) -> Randomness:
+        return dataclasses.replace(self.parent.randomness, random=False, stable=True)
+
+    @cached_property
+    def spec(self) -> ElementSpec:
         return self.parent.spec
 
-    def layout(self, form: int) -> Any:
-        return self.parent.layout(self.parent.forms.known[0])
+    def variant_spec(self, variant: int) -> ElementSpec:
+        return usual_spec(self.parent)
 
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
         return indices
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Any:
+    def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
         return engine.arange(size)
 
-    def fetch(self, address: Any, form: int) -> Any:
-        return zeros(self.layout(form))
+    def fetch(self, address: Address, variant: int) -> Element:
+        return zeros(self.variant_spec(variant))
+
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        raise OutOfRangeError("An empty dataset has no elements.")
 
 
 def or_empty(stage: Stage) -> Stage:
-    return Empty(stage) if stage.length == 0 and not isinstance(stage, Empty) else stage
+    return Empty(stage) if stage.extent.length == 0 and not isinstance(stage, Empty) else stage

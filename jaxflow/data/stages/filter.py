@@ -1,150 +1,148 @@
-"""`filter` and `take_while`."""
+"""`filter`, and what it shares with `take_while`."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxflow.core.aliases import Address, Array, Block, Cursor
 from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
+from jaxflow.core.pytree import pytree, static
 from jaxflow.data.functions.tiled import call_on_block
-from jaxflow.data.functions.traced import UserFunction
-from jaxflow.data.protocol.buffered import blank_held, for_each, hold_block, read_first, release
-from jaxflow.data.protocol.cursor import REJECTED, Fault, Held
-from jaxflow.data.protocol.shapes import Forms
-from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
-from jaxflow.data.stages.map import EAGER
+from jaxflow.data.functions.traced import UserFunction, as_decision
+from jaxflow.data.options import Settings
+from jaxflow.data.protocol.buffered import BlockRows, fetch_first, for_each, gather
+from jaxflow.data.protocol.cursor import REJECTED, Fault
+from jaxflow.data.protocol.dependencies import Dependencies
+from jaxflow.data.protocol.extent import Extent
+from jaxflow.data.protocol.keys import Randomness
+from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, name_only, pull
+from jaxflow.data.protocol.traits import Traits
+from jaxflow.data.stages.lengths import Countable, resolved_if_cheap
+from jaxflow.data.stages.map import Map
 
 
 @pytree
-class Testing(Unary):
-    """A stage that tests elements. On the host it holds those it has read, so as to read them once."""
+class PredicateStage(Unary):
+    """A stage that tests elements. On the host it keeps those that pass, so as to read them once."""
 
     function: UserFunction
 
-    inspects = True
+    describe = name_only
 
     @cached_property
-    def host_reason(self) -> str | None:
-        return self.parent.host_reason or (EAGER if self.function.eager else None)
+    def traits(self) -> Traits:
+        return self.function.traits(self.parent, inspects=True)
 
-    @cached_property
-    def forms(self) -> Forms:
-        return self.parent.forms.unordered()
-
-    def test(self, engine: Engine, addresses: Any, count: Any, capacity: int) -> tuple[Any, Any]:
+    def test(self, engine: Engine, addresses: Address, count: Array, capacity: int) -> tuple[Address, Array]:
         """The addresses to pass on, and whether each of the first `count` elements passes."""
-        if not engine.on_host:
-            passed = for_each(self.parent, addresses, lambda element, _: self.function(element))
-            return addresses, passed & (engine.arange(capacity) < count)
-        passed, block = np.zeros(capacity, bool), None
+        if not isinstance(engine, HostEngine):
+            return addresses, for_each(self.parent, addresses, self.function) & (
+                engine.arange(capacity) < count
+            )
+        passed, block = np.zeros(capacity, bool), fetch_first(self.parent, engine, addresses, count)
         if count:
-            block = read_first(self.parent, engine, addresses, count)
             passed[:count] = call_on_block(self.function, self.parent, block)
-        held = hold_block(None, capacity)
-        if passed.any():
-            held.slots[passed] = hold_block(take_rows(block, passed[:count]), int(passed.sum())).slots
-        return held, passed
+        kept = BlockRows.of(take_rows(block, passed[:count]) if passed.any() else None, capacity)
+        return engine.take(kept, np.cumsum(passed) - 1), passed
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Any:
-        if engine.on_host and not (located or self.counted):
-            return blank_held(engine, self, size)
-        return super().blank(engine, size, located)
+    def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
+        buffers = engine.on_host and not (located or self.extent.cursor_is_index)
+        return BlockRows.blank(size) if buffers else super().blank(engine, size, located)
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        return (
-            release(self, addresses) if isinstance(addresses, Held) else self.parent.read(engine, addresses)
-        )
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        if isinstance(addresses, BlockRows):
+            return gather(self, addresses)
+        return self.parent.fetch_block(engine, addresses)
+
+
+class _Filtering(NamedTuple):
+    input: Cursor
+    rejected: Array = None  # in a row; only counted where the input may not end
+    fault: Fault | None = None
+
+
+class _Loop(NamedTuple):
+    cursor: _Filtering
+    out: Address
+    count: Array
+    retry: Array  # if not 0, the last block held too many, and only this many of it are to be pulled
+    ended: Array
 
 
 @pytree
-class Filter(Testing):
-    """`rows` lists the input's rows that pass, and `total` counts them, where these could be worked out."""
-
-    rows: Any = None
+class Filter(PredicateStage, Countable):
+    table: Array = None  # the input's rows that pass
     total: int | None = static(default=None)
 
     name = "filter"
 
     @cached_property
-    def length(self) -> int:
-        if self.total is not None:
-            return self.total
-        return INFINITE if self.parent.length == INFINITE else UNKNOWN
+    def extent(self) -> Extent:
+        sequential = self.parent.extent.prefers_sequential or self.function.eager
+        return self.parent.extent.thinned(self.total, self.table is not None, prefers_sequential=sequential)
 
     @cached_property
-    def unsure(self) -> bool:
-        return self.parent.unsure or self.length == INFINITE
+    def randomness(self) -> Randomness:
+        return self.parent.randomness
 
-    @cached_property
-    def reach(self) -> int:
-        return 0 if self.rows is None else self.length
+    @property
+    def dependencies(self) -> Dependencies:
+        return self.function.dependencies(self.parent, "filter", self.total)
 
-    @cached_property
-    def streams(self) -> bool:
-        return self.parent.streams or self.function.eager
+    def counts(self) -> Stage:
+        return Map(self.parent, self.function)
 
-    @cached_property
-    def stable(self) -> bool:
-        return self.parent.stable
+    def table_from(self, counts: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(counts)
 
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
-        return self.parent.locate(engine, key, engine.take(self.rows, indices).astype(indices.dtype))
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
+        return self.parent.locate(engine, key, engine.take(self.table, indices).astype(indices.dtype))
 
-    def open(self, engine: Engine, key: Key) -> Any:
-        start = self.parent.start(engine, key)
-        return (start, engine.integer(0), Fault(np.int32(0))) if self.parent.may_not_end else (start,)
+    def open(self, engine: Engine, key: Key) -> Cursor:
+        start = first_cursor(self.parent, engine, key)
+        return (
+            _Filtering(start, engine.integer(0), Fault())
+            if self.parent.extent.may_not_end
+            else _Filtering(start)
+        )
 
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        xp, limited = engine.xp, self.parent.may_not_end
+    def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
+        xp, limited, by_index = engine.xp, self.parent.extent.may_not_end, self.parent.extent.cursor_is_index
 
-        def step(state: Any) -> Any:
-            (inner, *watch), out, count, retry, _ = state
-            need = want - count
+        def step(state: _Loop) -> _Loop:
+            at, need = state.cursor, want - state.count
             # The device tests whole blocks, and backs up if one holds too many. The host cannot back up.
-            ask = need if engine.on_host else xp.where(retry > 0, retry, capacity)
+            ask = need if engine.on_host else xp.where(state.retry > 0, state.retry, capacity)
             if limited:
-                ask = xp.minimum(ask, engine.max_rejections - watch[0])
+                ask = xp.minimum(ask, engine.max_rejections - at.rejected)
             size = engine.capacity(ask, capacity)
-            moved, addresses, got = self.parent.pull(engine, key, inner, ask, size)
+            moved, addresses, got = pull(self.parent, engine, key, at.input, ask, size)
             addresses, passed = self.test(engine, addresses, got, size)
-            survivors = xp.cumsum(passed, dtype=np.int32)
-            used = xp.minimum((survivors < need).sum(dtype=np.int32) + 1, got)
-            if self.parent.counted:
-                moved, got, ask = inner + used, used, xp.where(used < got, used, ask)
+            used = xp.minimum((xp.cumsum(passed, dtype=np.int32) < need).sum(dtype=np.int32) + 1, got)
+            if by_index:
+                moved, got, ask = at.input + used, used, xp.where(used < got, used, ask)
             accept = used == got
             passed &= accept & (engine.arange(size) < used)
-            out, count = engine.append(out, count, addresses, passed)
+            out, count = engine.append(state.out, state.count, addresses, passed)
             ended = accept & (got < ask)
             if limited:
                 last = xp.max(xp.where(passed, engine.arange(size), -1))
-                rejected = xp.where(last >= 0, got - 1 - last, watch[0] + got * accept)
+                rejected = xp.where(last >= 0, got - 1 - last, at.rejected + got * accept)
                 stalled = rejected >= engine.max_rejections
-                watch, ended = (
-                    [rejected, Fault(xp.where(stalled, np.int32(REJECTED), np.int32(0)))],
-                    ended | stalled,
-                )
-            if not (engine.on_host or self.parent.counted):
-                moved = engine.where(accept, moved, inner)
-            return (moved, *watch), out, count, xp.where(accept, 0, used), ended
+                at, ended = _Filtering(at.input, rejected, Fault(REJECTED * stalled)), ended | stalled
+            if not (engine.on_host or by_index):
+                moved = engine.where(accept, moved, at.input)
+            return _Loop(at._replace(input=moved), out, count, xp.where(accept, 0, used), ended)
 
-        start = cursor, self.blank(engine, capacity), engine.integer(0), engine.integer(0), np.False_
-        return engine.loop(lambda state: (state[2] < want) & ~state[4], step, start)[:3]
+        zero = engine.integer(0)
+        start = _Loop(_Filtering(*cursor), self.blank(engine, capacity), zero, zero, np.False_)
+        return engine.loop(lambda state: (state.count < want) & ~state.ended, step, start)[:3]
 
 
-@pytree
-class TakeWhile(Testing):
-    name = "take_while"
-    length = UNKNOWN
-    reach = 0
-
-    def open(self, engine: Engine, key: Key) -> Any:
-        return self.parent.start(engine, key), np.True_
-
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        inner, going = cursor
-        inner, addresses, got = self.parent.pull(engine, key, inner, want * going, capacity)
-        addresses, passed = self.test(engine, addresses, got, capacity)
-        count = engine.integer((engine.xp.cumsum(~passed) == 0).sum())
-        return (inner, going & (count == got)), addresses, count
+def filtered(stage: Stage, settings: Settings, predicate: Callable[..., Array]) -> Stage:
+    function = UserFunction.add(predicate, "filter", stage, as_decision, eager=settings.eager)
+    return resolved_if_cheap(Filter(stage, function), settings)

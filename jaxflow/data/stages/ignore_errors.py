@@ -1,89 +1,86 @@
 """`ignore_errors`: leave out the records that cannot be read."""
 
 import dataclasses
+import functools
 from functools import cached_property
 from typing import Any
 
-from jaxflow.core.blocks import take_rows
-from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import DataError, FatalRecordError, FileError, FormatError, RecordError
-from jaxflow.core.keys import Key
+from jaxflow.core.aliases import Block, Cursor
+from jaxflow.core.blocks import join
+from jaxflow.core.engine import HostEngine
+from jaxflow.core.errors import DataError, Error, FatalRecordError, FileError, FormatError, RecordError
+from jaxflow.core.pytree import pytree
 from jaxflow.data.functions.records import MAX_FAILURES
-from jaxflow.data.protocol.buffered import blank_held, hold, release
-from jaxflow.data.protocol.cursor import Held
-from jaxflow.data.protocol.shapes import Forms
-from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Stage, Unary, pytree
+from jaxflow.data.protocol.extent import Extent
+from jaxflow.data.protocol.host_stream import Context, HostStream
+from jaxflow.data.protocol.pulling import fetch_apart
+from jaxflow.data.protocol.shapes import Shapes
+from jaxflow.data.protocol.stage import Stage, Unary, pull, rebuilt
+from jaxflow.data.protocol.traits import Traits
 
 SKIPPABLE = (RecordError, FormatError, FileError)
 
 
 @pytree
-class IgnoreErrors(Unary):
+class IgnoreErrors(HostStream, Unary):
+    """Its state is its input's cursor."""
+
     name = "ignore_errors"
-    reach = 0
-    inspects = True
 
     @cached_property
-    def length(self) -> int:
-        return INFINITE if self.parent.length == INFINITE else UNKNOWN
+    def extent(self) -> Extent:
+        return self.parent.extent.thinned()
 
     @cached_property
-    def unsure(self) -> bool:
-        return self.parent.unsure or self.length == INFINITE
+    def shapes(self) -> Shapes:
+        return self.parent.shapes.unordered()
 
     @cached_property
-    def forms(self) -> Forms:
-        return self.parent.forms.unordered()
+    def traits(self) -> Traits:
+        return Traits.of([self.parent.traits], inspects=True, needs_host=True)
 
-    def advance(self, engine: Any, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        out, count, failures = self.blank(engine, capacity), 0, 0
-        while (ask := int(want) - count) > 0:
-            cursor, addresses, got = self.parent.pull(engine, key, cursor, ask, ask)
-            pending = [slice(0, int(got))] if got else []
-            while pending:
-                rows = pending.pop()
-                size = rows.stop - rows.start
-                try:
-                    out.slots[count : count + size] = hold(
-                        engine, self.parent, take_rows(addresses, rows), size
-                    ).slots
-                    count, failures = count + size, 0
-                except SKIPPABLE as error:
-                    if size > 1:
-                        pending += [slice(row, row + 1) for row in reversed(range(rows.start, rows.stop))]
-                        continue
-                    if isinstance(error, FatalRecordError):
-                        raise
-                    engine.note_skipped(error)
-                    failures += 1
-                    if self.parent.may_not_end and failures >= min(MAX_FAILURES, engine.max_rejections):
-                        raise DataError(
-                            f"ignore_errors() skipped {failures} records in a row. The last: {error}"
-                        ) from error
-            if got < ask:
-                break
-        return cursor, out, engine.integer(count)
+    def start(self, context: Context) -> Cursor:
+        return context.start(self.parent)
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Held:
-        return blank_held(engine, self, size)
+    def read(self, context: Context, state: Cursor, want: int) -> tuple[Cursor, Block | None]:
+        engine, failures, got = context.engine, 0, want
+        blocks: list[Block] = []
+        while got == want and not blocks:
+            state, addresses, got = pull(self.parent, engine, context.key, state, want, want)
+            for part in fetch_apart(
+                functools.partial(self.parent.fetch_block, engine), addresses, int(got), SKIPPABLE
+            ):
+                if not isinstance(part, Error):
+                    blocks.append(part)
+                    continue
+                skip(engine, part)
+                failures += not blocks
+                if self.parent.extent.may_not_end and failures >= min(MAX_FAILURES, engine.max_rejections):
+                    raise DataError(
+                        f"ignore_errors() skipped {failures} records in a row. The last: {part}"
+                    ) from part
+        return state, join(blocks) if blocks else None
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        return release(self, addresses)
+
+def skip(engine: HostEngine, error: Error) -> None:
+    if isinstance(error, FatalRecordError):
+        raise error
+    engine.note_skipped(error)
 
 
 def ignoring_errors(stage: Stage) -> Stage:
     """`stage` without its failing records, which stages that read ahead must be spared too."""
 
-    def spare(upstream: Stage) -> Stage:
-        if not upstream.inspects or upstream.counted or isinstance(upstream, IgnoreErrors):
+    def spare(upstream: Any) -> Stage:
+        if (
+            not upstream.traits.inspects
+            or upstream.extent.cursor_is_index
+            or isinstance(upstream, IgnoreErrors)
+        ):
             return upstream
-        if hasattr(upstream, "skips_errors"):
-            upstream = dataclasses.replace(upstream, skips_errors=True)  # type: ignore[type-var]
-        parent = upstream.inputs[0]
-        return (
-            upstream
-            if upstream.reach or isinstance(parent, IgnoreErrors)
-            else upstream.with_inputs([IgnoreErrors(parent)])
-        )
+        changes: dict[str, object] = {"skips_errors": True} if hasattr(upstream, "skips_errors") else {}
+        if not (upstream.extent.indexable_prefix or isinstance(upstream.parent, IgnoreErrors)):
+            changes["parent"] = IgnoreErrors(upstream.parent)
+        return dataclasses.replace(upstream, **changes)
 
-    return IgnoreErrors(stage.rebuilt(spare))
+    return IgnoreErrors(rebuilt(stage, spare)) if stage.traits.host_reason else stage

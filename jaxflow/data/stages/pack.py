@@ -1,48 +1,58 @@
 """`pack`: sequences end to end, cut into rows of one length."""
 
-from functools import cached_property, partial
-from typing import Any
+import functools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.aliases import Block, Cursor, ElementSpec, TreeDef
+from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
-from jaxflow.core.keys import Key
+from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import Spec, spec_bytes
-from jaxflow.data.protocol.buffered import read_first, release
-from jaxflow.data.protocol.cursor import Held, Promise, Scratch
-from jaxflow.data.protocol.shapes import Forms
-from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
+from jaxflow.data.protocol.cursor import Lookahead
+from jaxflow.data.protocol.extent import Extent
+from jaxflow.data.protocol.host_stream import Context, HostStream
+from jaxflow.data.protocol.shapes import Shapes
+from jaxflow.data.protocol.stage import Stage, Unary
+from jaxflow.data.protocol.traits import Cost
+
+
+class _State(NamedTuple):
+    input: Lookahead  # over the steps of the input's sequences
+
+
+@dataclass(frozen=True)
+class _Sequences:
+    fields: list[list[np.ndarray]]
+    starts: np.ndarray  # the first step of each sequence, and then the number of steps
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
 
 
 @pytree
-class Pack(Unary):
-    """The cursor is the input's before a block of sequences, and how many of that block's steps are used up."""
-
+class Pack(HostStream, Unary):
     size: int = static()
 
     name = "pack"
-    host_reason = "pack()"
-    reach = 0
-    bound = None
-    inspects = True
-    guessed = False
-    forms = Forms()
-    telling = (0,)
+    shapes = Shapes()
 
     def describe(self) -> str:
         return f"pack({self.size})"
 
     @cached_property
-    def length(self) -> int:
-        return INFINITE if self.parent.length == INFINITE else UNKNOWN
+    def extent(self) -> Extent:
+        return self.parent.extent.regrouped(bound=None)
 
     @cached_property
-    def footprint(self) -> int:
-        return spec_bytes(self.layout(0))
+    def cost(self) -> Cost:
+        return Cost(spec_bytes(self.spec))
 
-    def layout(self, form: int) -> Any:
+    def variant_spec(self, variant: int) -> ElementSpec:
         if not all(spec.shape for spec in jax.tree.leaves(self.parent.spec)):
             raise DataError(
                 f"pack() needs sequences, not {self.parent.spec}. Drop the other fields with map()."
@@ -54,54 +64,48 @@ class Pack(Unary):
             "positions": Spec((self.size,), np.int32),
         }
 
-    def open(self, engine: Engine, key: Key) -> Any:
-        return self.parent.start(engine, key), engine.integer(0), Scratch(None)
+    def start(self, context: Context) -> _State:
+        return _State(Lookahead(context.start(self.parent)))
 
-    def _load(self, engine: Engine, key: Key, inner: Any) -> tuple[Any, list[Any], np.ndarray, bool]:
-        """The cursor after the next block, each field's sequences, where they start, and whether more follow."""
-        ask = 64 if self.parent.computed or not self.parent.reach else 4096
-        inner, addresses, got = self.parent.pull(engine, key, inner, ask, ask)
-        columns = jax.tree.leaves(read_first(self.parent, engine, addresses, got)) if got else []
-        columns = [list(map(np.asarray, column)) for column in columns]
-        lengths = [list(map(len, column)) for column in columns] or [[]]
-        if any(other != lengths[0] for other in lengths):
-            raise DataError("pack(): the sequences in one element must have the same length.")
-        return inner, columns, np.cumsum([0, *lengths[0]]), got == ask
-
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        inner, used, block = cursor[0], int(cursor[1]), cursor[2].value
-        total, filled, empty = int(want) * self.size, 0, 0
-        specs, structure = jax.tree.flatten(self.layout(0)["tokens"])
-        pieces: list[list[np.ndarray]] = [[] for _ in specs]
-        beginnings = []
-        while filled < total:
-            after, columns, starts, more = block = block or self._load(engine, key, inner)
-            stop = min(int(starts[-1]), used + total - filled)
-            if stop > used:
-                first, last = np.searchsorted(starts, used, "right") - 1, np.searchsorted(starts, stop) - 1
-                for kept, column in zip(pieces, columns, strict=True):
-                    # Only the steps wanted are copied: one sequence may be a whole mapped corpus.
-                    some = column[first : last + 1]
-                    some[-1] = some[-1][: stop - starts[last]]
-                    some[0] = some[0][used - starts[first] :]
-                    kept += some
-                beginnings.append(np.maximum(starts[first : last + 1] - used, 0) + filled)
-            empty = 0 if stop > used else empty + len(starts) - 1
-            filled, used = filled + stop - used, stop
-            if self.parent.may_not_end and empty > engine.max_rejections:
+    def _load(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Sequences | None]:
+        """The next sequences, of which at least one is not empty."""
+        empty = 0
+        while True:
+            cursor, block = context.read_ahead(self.parent, cursor)
+            if block is None:
+                return cursor, None
+            fields = [list(map(np.asarray, column)) for column in jax.tree.leaves(block)]
+            lengths, *others = (list(map(len, field)) for field in fields)
+            if any(other != lengths for other in others):
+                raise DataError("pack(): the sequences in one element must have the same length.")
+            if any(lengths):
+                return cursor, _Sequences(fields, np.cumsum([0, *lengths]))
+            empty += len(lengths)
+            if self.parent.extent.may_not_end and empty > context.engine.max_rejections:
                 raise DataError(f"pack() met {empty} empty sequences in a row in an endless dataset.")
-            if filled < total:
-                if not more:
-                    break
-                inner, used, block = after, 0, None
-        build, count = partial(self._rows, structure, pieces, beginnings, filled), -(-filled // self.size)
-        held = self.blank(engine, capacity)
-        held.slots[:count] = Promise(build, count)
-        return (inner, engine.integer(used), Scratch(block)), held, engine.integer(count)
+
+    def read(self, context: Context, state: _State, want: int) -> tuple[_State, Block | None]:
+        (at,), total, filled = state, want * self.size, 0
+        structure = jax.tree.structure(self.spec["tokens"])
+        pieces: list[list[np.ndarray]] = [[] for _ in range(structure.num_leaves)]
+        beginnings = []
+        while filled < total and (at := at.loaded(functools.partial(self._load, context))).unused:
+            sequences, used, stop = at.items, at.used, at.used + min(at.unused, total - filled)
+            starts = sequences.starts
+            first, last = np.searchsorted(starts, used, "right") - 1, np.searchsorted(starts, stop) - 1
+            for kept, field in zip(pieces, sequences.fields, strict=True):
+                # Only the steps wanted are copied: one sequence may be a whole mapped corpus.
+                some = field[first : last + 1]
+                some[-1] = some[-1][: stop - starts[last]]
+                some[0] = some[0][used - starts[first] :]
+                kept += some
+            beginnings.append(np.maximum(starts[first : last + 1] - used, 0) + filled)
+            at, filled = at.using(stop - used), filled + stop - used
+        return _State(at), self._rows(structure, pieces, beginnings, filled) if filled else None
 
     def _rows(
-        self, structure: Any, pieces: list[list[np.ndarray]], beginnings: list[np.ndarray], filled: int
-    ) -> Any:
+        self, structure: TreeDef, pieces: list[list[np.ndarray]], beginnings: list[np.ndarray], filled: int
+    ) -> Block:
         count = -(-filled // self.size)
 
         def as_rows(steps: np.ndarray) -> np.ndarray:
@@ -122,8 +126,8 @@ class Pack(Unary):
             "positions": as_rows(positions),
         }
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Held:
-        return Held(np.arange(size), np.empty(size, object))
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        return release(self, addresses)
+def packed(stage: Stage, length: int) -> Stage:
+    packing = Pack(stage, integer(length, "pack()'s length", 1))
+    _ = packing.spec  # raises unless the elements are sequences
+    return packing

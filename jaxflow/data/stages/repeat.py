@@ -1,22 +1,42 @@
 """`repeat`: pass after pass, each with a key of its own."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxflow.core import counter
-from jaxflow.core.counter import MAX_INDEX
+from jaxflow.core.aliases import Address, Array, Cursor
+from jaxflow.core.arguments import integer
+from jaxflow.core.counter import MAX_INDEX, Counter
 from jaxflow.core.engine import Engine
 from jaxflow.core.keys import Key, word
+from jaxflow.core.pytree import pytree, static
+from jaxflow.data.functions.deferred import Reordering
 from jaxflow.data.protocol.cursor import REJECTED, Fault, has_fault
-from jaxflow.data.protocol.keys import at_position, beneath
-from jaxflow.data.protocol.shapes import MAX_RUNS, Forms
-from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Pulled, Unary, pytree, static
+from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
+from jaxflow.data.protocol.keys import Randomness, at_position
+from jaxflow.data.protocol.shapes import MAX_RUNS, Shapes
+from jaxflow.data.protocol.stage import Filling, Pulled, Stage, first_cursor, pull
+from jaxflow.data.stages.empty import or_empty
+
+
+class _ByIndex(NamedTuple):
+    passes: Counter
+    row: Array
+
+
+class _InOrder(NamedTuple):
+    passes: Counter
+    input: Cursor
+    empty_passes: Array  # in a row
+    has_yielded: Array  # in this pass
+    fault: Fault
 
 
 @pytree
-class Repeat(Unary):
+class Repeat(Reordering):
     count: int | None = static()
 
     name = "repeat"
@@ -25,121 +45,126 @@ class Repeat(Unary):
         return f"repeat({self.count})"
 
     @cached_property
-    def length(self) -> int:
-        size = self.parent.length
-        if size == 0 or self.count == 0:
-            return 0
-        if self.count is not None:
-            return size * self.count if size > 0 else size
-        # An empty pass ends a fixed input for good, but a random one may have more luck next time.
-        return UNKNOWN if size == UNKNOWN and not self.parent.random else INFINITE
+    def extent(self) -> Extent:
+        once, count = self.parent.extent, self.count
+        if once.length == 0 or count == 0:
+            length = 0
+        elif count is not None:
+            length = once.length * count if once.length > 0 else once.length
+        else:
+            # An empty pass ends a fixed input for good, but a random one may have more luck next time.
+            length = UNKNOWN if once.length == UNKNOWN and not self.parent.randomness.random else INFINITE
+        whole = MAX_INDEX if length == INFINITE else min(length, MAX_INDEX)
+        return Extent.of(
+            [once],
+            length,
+            whole if once.indexable else once.indexable_prefix,
+            bound=None if count is None or once.bound is None else count * once.bound,
+            may_not_end=count is None or once.may_not_end,
+            length_assumes_progress=once.length_assumes_progress
+            or (length, once.length) == (INFINITE, UNKNOWN),
+        )
 
     @cached_property
-    def unsure(self) -> bool:
-        return self.parent.unsure or (self.length == INFINITE and self.parent.length == UNKNOWN)
+    def shapes(self) -> Shapes:
+        shapes = self.parent.shapes
+        if shapes.runs and self.count and self.count * len(shapes.runs) <= MAX_RUNS:
+            return shapes.in_order(shapes.runs * self.count)
+        return shapes.unordered()
 
     @cached_property
-    def bound(self) -> int | None:
-        return None if self.count is None or self.parent.bound is None else self.count * self.parent.bound
+    def randomness(self) -> Randomness:
+        return self.parent.randomness.beneath(self.name)
 
-    @cached_property
-    def may_not_end(self) -> bool:
-        return self.count is None or self.parent.may_not_end
+    def _pass_key(self, key: Key, number: Counter) -> Key:
+        return at_position(key, "pass", number) if self.randomness.random else key
 
-    @cached_property
-    def reach(self) -> int:
-        if not self.parent.indexable:
-            return self.parent.reach
-        return MAX_INDEX if self.length == INFINITE else min(self.length, MAX_INDEX)
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
+        if not self.parent.extent.indexable:
+            return self.parent.locate(engine, self._pass_key(key, counter.counter()), indices)
+        passes, rows = indices // self.parent.extent.length, indices % self.parent.extent.length
+        return self.parent.locate(engine, self._pass_key(key, counter.from_index(passes)), rows)
 
-    @cached_property
-    def stable(self) -> bool:
-        return self.parent.stable
+    def open(self, engine: Engine, key: Key) -> Cursor:
+        if self.parent.extent.cursor_is_index:
+            return self.open_at(engine, key, 0)
+        first = first_cursor(self.parent, engine, self._pass_key(key, counter.counter()))
+        return _InOrder(counter.counter(), first, engine.integer(0), np.False_, Fault())
 
-    @cached_property
-    def forms(self) -> Forms:
-        forms = self.parent.forms
-        if forms.runs and self.count and self.count * len(forms.runs) <= MAX_RUNS:
-            return Forms.in_order(forms.count, forms.runs * self.count)
-        return forms.unordered()
-
-    def draws(self) -> list[tuple[Any, Any]]:
-        return beneath("repeat", self.parent.draws())
-
-    def pass_key(self, key: Key, number: counter.Counter) -> Key:
-        return at_position(key, "pass", number) if self.parent.random else key
-
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
-        if not self.parent.indexable:
-            return self.parent.locate(engine, self.pass_key(key, counter.counter()), indices)
-        passes, rows = indices // self.parent.length, indices % self.parent.length
-        return self.parent.locate(engine, self.pass_key(key, counter.from_index(passes)), rows)
-
-    def open(self, engine: Engine, key: Key) -> Any:
-        if self.parent.counted:
-            return counter.counter(), engine.integer(0)
-        first = self.parent.start(engine, self.pass_key(key, counter.counter()))
-        return counter.counter(), first, engine.integer(0), np.False_, Fault(np.int32(0))
-
-    def skipped(self, engine: Engine, key: Key, count: int) -> Any:
-        if self.counted or not self.parent.counted:
-            return super().skipped(engine, key, count)
+    def open_at(self, engine: Engine, key: Key, count: int) -> _ByIndex | None:
+        if not self.parent.extent.cursor_is_index:
+            return None
         passes, row = divmod(
-            count if self.length == INFINITE else min(count, self.length), self.parent.length
+            count if self.count is None else min(count, self.extent.length), self.parent.extent.length
         )
-        return counter.counter(passes), engine.integer(row)
+        return _ByIndex(counter.counter(passes), engine.integer(row))
 
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        return (self._count_on if self.parent.counted else self._stream_on)(
-            engine, key, cursor, want, capacity
-        )
+    def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
+        if self.parent.extent.cursor_is_index:
+            return self._count_on(engine, key, _ByIndex(*cursor), want, capacity)
+        return self._stream_on(engine, key, _InOrder(*cursor), want, capacity)
 
-    def _count_on(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        (number, row), size, count = cursor, word(self.parent.length), engine.integer(want)
+    def _count_on(self, engine: Engine, key: Key, at: _ByIndex, want: Array, capacity: int) -> Pulled:
+        length, count, lanes = self.parent.extent.length, engine.integer(want), engine.arange(capacity)
         if self.count is not None:
-            passes = counter.remaining(engine, number, self.count)
-            few = MAX_INDEX // self.parent.length
-            left = engine.xp.minimum(passes, few) * self.parent.length - row
+            passes, few = counter.remaining(engine, at.passes, self.count), MAX_INDEX // length
+            left = engine.xp.minimum(passes, few) * length - at.row
             count = engine.xp.where(passes > few, count, engine.xp.minimum(count, left))
-        lanes = engine.arange(capacity)
-        offsets, end = word(row) + word(lanes), word(row) + word(count)
-        keys = self.pass_key(key, counter.add(number, offsets // size))
+        size, offsets, end = word(length), word(at.row) + word(lanes), word(at.row) + word(count)
+        keys = self._pass_key(key, counter.add(at.passes, offsets // size))
         addresses = self.parent.locate(engine, keys, (offsets % size).astype(lanes.dtype))
-        return (counter.add(number, end // size), engine.integer(end % size)), addresses, count
+        return _ByIndex(counter.add(at.passes, end // size), engine.integer(end % size)), addresses, count
 
-    def _stream_on(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
-        xp = engine.xp
+    def _stream_on(self, engine: Engine, key: Key, cursor: _InOrder, want: Array, capacity: int) -> Pulled:
+        xp, random = engine.xp, self.randomness.random
         patience = (
-            min(max(engine.max_rejections // (self.parent.bound or 1), 32), 1000) if self.parent.random else 1
+            min(max(engine.max_rejections // (self.parent.extent.bound or 1), 32), 1000) if random else 1
         )
 
-        def going(state: Any) -> Any:
-            (number, _, empty, _, _), _, count = state
-            if self.count is None:
-                more = empty < patience
-            else:
-                more = (counter.remaining(engine, number, self.count) > 0) & (
-                    self.parent.random | (empty == 0)
-                )
-            return (count < want) & more & ~has_fault(state[0])
+        def is_left(passes: Counter) -> Array:
+            return self.count is None or counter.remaining(engine, passes, self.count) > 0
 
-        def step(state: Any) -> Any:
-            (number, inner, empty, yielded, fault), out, count = state
-            ask = want - count
+        def going(state: Filling) -> Array:
+            at = state.cursor
+            hopeful = at.empty_passes < patience if self.count is None else random | (at.empty_passes == 0)
+            return (state.count < want) & is_left(at.passes) & hopeful & ~has_fault(at)
+
+        def step(state: Filling) -> Filling:
+            at, ask = state.cursor, want - state.count
             size = engine.capacity(ask, capacity)
-            inner, addresses, got = self.parent.pull(engine, self.pass_key(key, number), inner, ask, size)
-            out, count = engine.append(out, count, addresses, engine.arange(size) < got)
-            yielded, ended = yielded | (got > 0), (got < ask) & ~has_fault(inner)
-            empty = xp.where(yielded, 0, empty + ended)
-            number = counter.add(number, ended)
-            again = (
-                ended if self.count is None else ended & (counter.remaining(engine, number, self.count) > 0)
+            inner, addresses, got = pull(
+                self.parent, engine, self._pass_key(key, at.passes), at.input, ask, size
+            )
+            out, count = engine.append(state.out, state.count, addresses, engine.arange(size) < got)
+            yielded, ended = at.has_yielded | (got > 0), (got < ask) & ~has_fault(inner)
+            empty, passes, fault = (
+                xp.where(yielded, 0, at.empty_passes + ended),
+                counter.add(at.passes, ended),
+                at.fault,
             )
             inner = engine.cond(
-                again, lambda: self.parent.start(engine, self.pass_key(key, number)), lambda: inner
+                ended & is_left(passes),
+                lambda: first_cursor(self.parent, engine, self._pass_key(key, passes)),
+                lambda: inner,
             )
-            if self.count is None and self.parent.random:
-                fault = Fault(xp.where(empty >= patience, np.int32(REJECTED), np.int32(0)))
-            return (number, inner, empty, yielded & ~ended, fault), out, count
+            if self.count is None and random:
+                fault = Fault(REJECTED * (empty >= patience))
+            return Filling(_InOrder(passes, inner, empty, yielded & ~ended, fault), out, count)
 
-        return engine.loop(going, step, (cursor, self.parent.blank(engine, capacity), engine.integer(0)))
+        return engine.loop(
+            going, step, Filling(cursor, self.parent.blank(engine, capacity), engine.integer(0))
+        )
+
+
+def repeated(stage: Stage, count: int | None) -> Stage:
+    passes = -1 if count is None else integer(count, "repeat()'s count", -1)
+    return Repeat(stage, None if passes == -1 else passes)
+
+
+def in_each_pass(stage: Stage, add: Callable[[Stage], Stage]) -> Stage:
+    """`add(stage)`, moved inside any `repeat`, which so stays last and lets `shuffle` find the passes."""
+    return (
+        Repeat(in_each_pass(stage.parent, add), stage.count)
+        if isinstance(stage, Repeat)
+        else or_empty(add(stage))
+    )

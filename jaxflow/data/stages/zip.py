@@ -1,21 +1,28 @@
 """`zip`: the inputs' elements side by side."""
 
-import math
+import dataclasses
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
+from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec, TreeDef
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.errors import ArgumentError
 from jaxflow.core.keys import Key
-from jaxflow.data.protocol.shapes import Forms
-from jaxflow.data.protocol.stage import INFINITE, UNKNOWN, Combining, Pulled, form_at, pytree, static
+from jaxflow.core.pytree import pytree, static
+from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
+from jaxflow.data.protocol.shapes import Runs, Shapes
+from jaxflow.data.protocol.stage import Combining, Pulled, Stage, first_cursor, pull, variant_at
+from jaxflow.data.protocol.traits import Traits
 
 
 @pytree
 class Zip(Combining):
-    """A form is the inputs' forms as the digits of one number."""
+    """A variant is the inputs' variants as the digits of one number."""
 
-    structure: Any = static()
+    structure: TreeDef = static()
 
     name = "zip"
 
@@ -23,66 +30,66 @@ class Zip(Combining):
         return f"zip({len(self.parts)} inputs)"
 
     @cached_property
-    def length(self) -> int:
-        lengths = [part.length for part in self.parts]
-        if UNKNOWN in lengths and 0 not in lengths:
-            return UNKNOWN
-        return min((length for length in lengths if length >= 0), default=INFINITE)
+    def extent(self) -> Extent:
+        extents = [part.extent for part in self.parts]
+        lengths = [each.length for each in extents]
+        shortest = min((length for length in lengths if length >= 0), default=INFINITE)
+        return Extent.of(
+            extents,
+            UNKNOWN if UNKNOWN in lengths and shortest else shortest,
+            min(each.indexable_prefix for each in extents),
+            bound=min((each.bound for each in extents if each.bound is not None), default=None),
+            may_not_end=all(each.may_not_end for each in extents),
+        )
 
     @cached_property
-    def bound(self) -> int | None:
-        return min((part.bound for part in self.parts if part.bound is not None), default=None)
+    def traits(self) -> Traits:
+        crowded = not super().traits.host_reason and self._digit_values[-1] > MAX_INDEX
+        return Traits.of(
+            [part.traits for part in self.parts], "a zip of too many shapes" if crowded else None
+        )
 
     @cached_property
-    def may_not_end(self) -> bool:
-        return all(part.may_not_end for part in self.parts)
+    def _digit_values(self) -> list[int]:
+        return list(itertools.accumulate((part.shapes.count for part in self.parts), operator.mul, initial=1))
 
-    @cached_property
-    def reach(self) -> int:
-        return min(part.reach for part in self.parts)
+    def _join(self, variants: Iterable[Array]) -> Array:
+        return sum(variant * value for variant, value in zip(variants, self._digit_values, strict=False))
 
-    @cached_property
-    def host_reason(self) -> str | None:
-        crowded = "a zip of too many shapes" if self.forms.count > MAX_INDEX else None
-        return super().host_reason or crowded
-
-    @cached_property
-    def _places(self) -> list[int]:
-        return [math.prod(part.forms.count for part in self.parts[:i]) for i in range(len(self.parts) + 1)]
-
-    def _join(self, forms: Any) -> Any:
-        return sum(form * place for form, place in zip(forms, self._places, strict=False))
-
-    def _split(self, form: int) -> list[int]:
+    def _split(self, variant: int) -> list[int]:
         return [
-            form // place % part.forms.count for part, place in zip(self.parts, self._places, strict=False)
+            variant // value % part.shapes.count
+            for part, value in zip(self.parts, self._digit_values, strict=False)
         ]
 
     @cached_property
-    def forms(self) -> Forms:
-        usual = [part.forms.known[0] for part in self.parts]
-        count, varied = self._places[-1], [i for i, part in enumerate(self.parts) if not part.forms.single]
-        runs = [part.runs(self.length) for part in self.parts] if self.length > 0 else [None]
-        if varied and None not in runs:
-            return Forms.in_order(count, self._side_by_side(runs))
-        if len(varied) == 1 and not self.parts[varied[0]].forms.open:
-            at = varied[0]
-            known = (self._join([*usual[:at], form, *usual[at + 1 :]]) for form in self.parts[at].forms.known)
-            return Forms(count, tuple(known))
-        # Which shapes meet is not known, and a function may fail on a pair that never does.
-        return Forms(count, (self._join(usual),), open=bool(varied))
-
-    @cached_property
-    def telling(self) -> tuple[int, ...]:
-        if not self.forms.open:
-            return self.forms.known
-        tellings = [part.telling for part in self.parts]
-        return tuple(
-            self._join([each[min(i, len(each) - 1)] for each in tellings])
-            for i in range(max(map(len, tellings)))
+    def shapes(self) -> Shapes:
+        each, length = [part.shapes for part in self.parts], self.extent.length
+        usual, varied = (
+            [shapes.usual for shapes in each],
+            [i for i, shapes in enumerate(each) if not shapes.single],
         )
+        zipped = Shapes(
+            self._digit_values[-1], (self._join(usual),), guessed=any(shapes.guessed for shapes in each)
+        )
+        runs = (
+            [part.shapes.order(part.extent.length, length) for part in self.parts] if length > 0 else [None]
+        )
+        if not varied:
+            return zipped
+        if None not in runs:
+            return zipped.in_order(self._side_by_side([each or () for each in runs]))
+        if len(varied) == 1 and not each[at := varied[0]].open:
+            known = (self._join([*usual[:at], variant, *usual[at + 1 :]]) for variant in each[at].known)
+            return dataclasses.replace(zipped, known=tuple(known))
+        # Which shapes meet is not known, and a function may fail on a pair that never does.
+        shown = [shapes.representative for shapes in each]
+        examples = (
+            self._join(some[min(i, len(some) - 1)] for some in shown) for i in range(max(map(len, shown)))
+        )
+        return dataclasses.replace(zipped, examples=tuple(examples))
 
-    def _side_by_side(self, runs: list[Any]) -> list[tuple[int, int]]:
+    def _side_by_side(self, runs: list[Runs]) -> list[tuple[int, int]]:
         queues, joined = [[list(run) for run in reversed(each)] for each in runs], []
         while all(queues):
             size = min(queue[-1][1] for queue in queues)
@@ -93,36 +100,48 @@ class Zip(Combining):
                     queue.pop()
         return joined
 
-    def layout(self, form: int) -> Any:
-        return self.structure.unflatten(
-            [p.layout(f) for p, f in zip(self.parts, self._split(form), strict=True)]
-        )
+    def variant_spec(self, variant: int) -> ElementSpec:
+        pieces = zip(self.parts, self._split(variant), strict=True)
+        return self.structure.unflatten([part.variant_spec(its) for part, its in pieces])
 
-    def locate(self, engine: Engine, key: Key, indices: Any) -> Any:
+    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
         return tuple(part.locate(engine, key, indices) for part in self.parts)
 
-    def open(self, engine: Engine, key: Key) -> Any:
-        return tuple(part.start(engine, key) for part in self.parts)
+    def open(self, engine: Engine, key: Key) -> Cursor:
+        return tuple(first_cursor(part, engine, key) for part in self.parts)
 
-    def advance(self, engine: Engine, key: Key, cursor: Any, want: Any, capacity: int) -> Pulled:
+    def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
         cursors, addresses = [], []
         for part, inner in zip(self.parts, cursor, strict=True):
-            inner, pulled, want = part.pull(engine, key, inner, want, capacity)
+            inner, pulled, want = pull(part, engine, key, inner, want, capacity)
             cursors.append(inner)
             addresses.append(pulled)
         return tuple(cursors), tuple(addresses), want
 
-    def blank(self, engine: Engine, size: int, located: bool = False) -> Any:
-        return tuple(part.blank(engine, size, located or self.counted) for part in self.parts)
+    def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
+        return tuple(part.blank(engine, size, located or self.extent.cursor_is_index) for part in self.parts)
 
-    def form_of(self, address: Any) -> Any:
-        return self._join(map(form_at, self.parts, address))
+    def variant_of(self, address: Address) -> Array:
+        return self._join(map(variant_at, self.parts, address))
 
-    def fetch(self, address: Any, form: int) -> Any:
-        pieces = zip(self.parts, address, self._split(form), strict=True)
+    def fetch(self, address: Address, variant: int) -> Element:
+        pieces = zip(self.parts, address, self._split(variant), strict=True)
         return self.structure.unflatten([part.fetch(inner, its) for part, inner, its in pieces])
 
-    def read(self, engine: HostEngine, addresses: Any) -> Any:
-        return self.structure.unflatten(
-            [p.read(engine, a) for p, a in zip(self.parts, addresses, strict=True)]
-        )
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        pieces = zip(self.parts, addresses, strict=True)
+        return self.structure.unflatten([part.fetch_block(engine, inner) for part, inner in pieces])
+
+
+def zipped(parts: Sequence[Stage], structure: TreeDef) -> Stage:
+    seen: dict[Hashable, tuple[int, int]] = {}
+    for index, part in enumerate(parts):
+        for token, signature in part.randomness.draws:
+            other, identity = seen.setdefault(signature, (index, token.identity))
+            if signature is not None and other != index and identity != token.identity:
+                raise ArgumentError(
+                    f"zip(): inputs {other} and {index} each have a random stage of their own with no seed, and "
+                    "the two would draw alike.\n    for independent draws give them different seeds, as in "
+                    "seed=1 and seed=2\n    to keep them aligned give them the same seed, or zip first"
+                )
+    return Zip(tuple(parts), structure)

@@ -1,0 +1,23 @@
+"""`explain`: a pipeline as a table."""
+
+from jaxflow.data.protocol.extent import INFINITE, UNKNOWN
+from jaxflow.data.protocol.stage import Stage
+
+_LENGTHS = {INFINITE: "INFINITE", UNKNOWN: "UNKNOWN"}
+
+
+def length_text(length: int) -> str:
+    return _LENGTHS.get(length, str(length))
+
+
+def explain(stage: Stage) -> str:
+    def lines(stage: Stage, indent: str) -> list[tuple[str, ...]]:
+        deeper = indent + "  " * (len(stage.inputs) > 1)
+        access = "indexed" if stage.extent.indexable_prefix or stage.extent.indexable else "stream"
+        where = "host" if stage.traits.host_reason or stage.traits.prefers_host else "device"
+        own = indent + stage.describe(), length_text(stage.extent.sure_length), access, where, str(stage.spec)
+        return [*(line for each in stage.inputs for line in lines(each, deeper)), own]
+
+    rows = lines(stage, "")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
