@@ -19,10 +19,11 @@ from jaxflow.core.errors import (
 )
 from jaxflow.core.padding import Masked, Padded
 from jaxflow.core.ragged import Ragged
+from jaxflow.core.source import Source
 from jaxflow.core.spec import Spec
 
 if TYPE_CHECKING:
-    from jaxflow import datasets, image, io, models, preprocessing
+    from jaxflow import datasets, image, io, models, preprocessing, testing
     from jaxflow.data.dataset import Dataset
     from jaxflow.data.options import AUTOTUNE, Options
     from jaxflow.data.protocol.extent import INFINITE, UNKNOWN
@@ -49,6 +50,7 @@ _MODULES = {
     "metrics": "train.metrics",
     "models": "models",
     "preprocessing": "preprocessing",
+    "testing": "testing",
 }
 _HOMES = {
     "AUTOTUNE": "data.options",
@@ -92,6 +94,7 @@ __all__ = [
     "Padded",
     "Ragged",
     "RecordError",
+    "Source",
     "Spec",
     "StateError",
     "TraceError",
@@ -110,6 +113,7 @@ __all__ = [
     "preprocessing",
     "save",
     "sweep",
+    "testing",
     "trace",
 ]
 
