@@ -27,7 +27,7 @@ def pieces(data: Any, steps: int | None, place: str) -> Iterator[Piece]:
     """An array as one piece, and anything else element by element."""
     steps = None if steps is None else integer(steps, "steps", 1)
     if hasattr(data, "element_spec"):
-        if steps is None and data.cardinality() == -1:
+        if steps is None and data._is_endless:
             raise ArgumentError(f"{place}: the dataset is endless. Give steps=, or adapt before repeat().")
         data = (data if steps is None else data.take(steps)).as_numpy_iterator()
     elif is_traced(data[:1] if isinstance(data, list) else data):

@@ -36,7 +36,7 @@ def pad_sequences(
         if side not in ("pre", "post"):
             raise ArgumentError(f'{name} must be "pre" or "post", not {side!r}.')
     if hasattr(sequences, "element_spec"):
-        if sequences.cardinality() == -1:
+        if sequences._is_endless:
             raise ArgumentError("pad_sequences: the dataset is endless. Use padded_batch, or take().")
         if not isinstance(sequences.element_spec, Spec):
             raise DataError(

@@ -97,9 +97,13 @@ def check(size, chain, chunk_bytes, shuffle):
         assert (sorted(found) == sorted(values)) if shuffle else found == values
     assert results[0] == results[1] == results[2]
     dataset = build(Dataset.range, size, chain)[0]
-    if not (dataset._stage.shapes.open or dataset._stage.traits.host_reason):
-        assert without_noise(listed(dataset)) == values
+    assert without_noise(listed(dataset)) == values
+    try:
         assert jax.jit(lambda d: d.reduce(0, checksum, seed=0))(dataset) == expected_checksum(dataset)
+    except jf.UsageError as refusal:
+        assert "drop_remainder" in str(refusal) and {"batch", "window", "unbatch"} & {
+            step[0] for step in chain
+        }
 
 
 cases = given(st.integers(0, 11), chains, st.sampled_from([1, 100, 10_000]), st.booleans())

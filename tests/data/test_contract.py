@@ -30,6 +30,10 @@ def checked(row, source):
     return dataset, elements
 
 
+def is_indexed(dataset):
+    return dataset.cardinality() >= 0 and " indexed " in dataset.explain().splitlines()[-1]
+
+
 def check_resume(dataset, elements):
     iterator = dataset.as_numpy_iterator(**RUN)
     for position in range(len(elements) + 1):
@@ -84,12 +88,10 @@ def test_host_and_eager_pipelines_give_the_same(row, source):
         check_resume(dataset, elements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOST_STREAMS)
-def test_host_streams_resume_anywhere_and_at_any_chunk_size(name):
-    dataset = HOST_STREAMS[name]()
-    elements = listed(dataset, **RUN)
-    check_resume(dataset, elements)
-    assert listed(dataset.with_options(jf.Options(chunk_bytes=1)), **RUN) == elements != []
+def test_host_streams_keep_the_contract(name):
+    jf.testing.check_dataset(HOST_STREAMS[name]())
 
 
 @rows
@@ -101,7 +103,7 @@ def test_other_chunk_sizes_and_readers_give_the_same(row):
     check_resume(dataset.with_options(jf.Options(chunk_bytes=1)), elements)
     assert listed(dataset.with_options(jf.Options(eager=True)), **RUN) == elements
     assert fed(dataset) == fed(row.build(on_host)) == elements
-    if dataset._stage.extent.indexable:
+    if is_indexed(dataset):
         assert [plain(dataset[i]) for i in range(len(dataset))] == listed(dataset)
         hosted = row.build(on_host)
         assert [plain(hosted[i]) for i in range(len(dataset))] == listed(dataset)
@@ -111,13 +113,13 @@ def test_other_chunk_sizes_and_readers_give_the_same(row):
 @pytest.mark.slow
 def test_compiled_readers_give_the_same(row):
     dataset, elements = checked(row, Dataset.range)
-    forms = dataset._stage.shapes
+    one_shape = all(None not in spec.shape for spec in jax.tree.leaves(dataset.element_spec))
     reduce = jax.jit(jax.vmap(lambda d, epoch: d.reduce(0, checksum, seed=3, epoch=epoch), (None, 0)))
-    if not forms.open:
+    if one_shape or dataset.cardinality() >= 0:
         assert reduce(dataset, jnp.arange(2)).tolist() == [
             expected_checksum(dataset, seed=3, epoch=e) for e in (0, 1)
         ]
-    if not forms.single:
+    if not one_shape:
         for refused in [lambda: dataset.init(**RUN), lambda: dataset.scan(lambda c, x: (c, x), 0, **RUN)]:
             with pytest.raises(jf.UsageError, match=r"drop_remainder.*pad_remainder"):
                 refused()
@@ -137,5 +139,5 @@ def test_compiled_readers_give_the_same(row):
     assert unstacked(dataset.to_arrays(**RUN)) == elements
     if dataset.cardinality() >= 0:
         assert unstacked(jax.jit(lambda d: d.scan(lambda c, x: (c, x), 0, **RUN)[1])(dataset)) == elements
-    if dataset._stage.extent.indexable:
+    if is_indexed(dataset):
         assert unstacked(jax.jit(lambda d, i: d.at(i, **RUN))(dataset, jnp.arange(len(elements)))) == elements

@@ -1,4 +1,4 @@
-"""Iterator states that release 0.1.0 wrote, each with the elements that must follow it."""
+"""Iterator states that earlier code wrote, each with the elements that must follow it."""
 
 import functools
 import json
@@ -29,4 +29,18 @@ def test_a_released_state_is_followed_by_what_followed_it_then(name):
     for state in case["states"]:
         resumed = dataset.as_numpy_iterator()
         resumed.set_state(state | {"pipeline": case["pipeline"]})
+        saved_again = json.loads(json.dumps(resumed.get_state()))
         assert as_json(resumed) == case["elements"][state["position"] :]
+        resumed.set_state(saved_again)
+        assert as_json(resumed) == case["elements"][state["position"] :]
+
+
+@pytest.mark.parametrize(
+    "case",
+    map(json.loads, STORED.with_name("host-states-v2.jsonl").read_text().splitlines()),
+    ids=lambda case: case["name"],
+)
+def test_a_version_2_state_is_followed_by_what_followed_it_then(case):
+    resumed = PIPELINES[case["name"]]().as_numpy_iterator()
+    resumed.set_state(case["state"])
+    assert as_json(resumed) == case["rest"] != []
