@@ -16,6 +16,7 @@ PIPELINES = {
     **HOST_STREAMS,
 }
 CASES = {case["name"]: case for case in map(json.loads, STORED.read_text().splitlines())}
+VERSION_2 = list(map(json.loads, STORED.with_name("host-states-v2.jsonl").read_text().splitlines()))
 
 
 def as_json(iterator):
@@ -35,11 +36,7 @@ def test_a_released_state_is_followed_by_what_followed_it_then(name):
         assert as_json(resumed) == case["elements"][state["position"] :]
 
 
-@pytest.mark.parametrize(
-    "case",
-    map(json.loads, STORED.with_name("host-states-v2.jsonl").read_text().splitlines()),
-    ids=lambda case: case["name"],
-)
+@pytest.mark.parametrize("case", VERSION_2, ids=lambda case: case["name"])
 def test_a_version_2_state_is_followed_by_what_followed_it_then(case):
     resumed = PIPELINES[case["name"]]().as_numpy_iterator()
     resumed.set_state(case["state"])

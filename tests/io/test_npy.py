@@ -7,8 +7,10 @@ import jaxflow as jf
 def test_npy_is_mapped_and_keeps_64_bits(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(6).reshape(3, 2) + 2**40)
     data = jf.io.read_npy(tmp_path / "a.npy")
-    assert isinstance(data._stage.columns.array, np.memmap)
+    assert " host " in data.explain()
     assert data.to_arrays()[2].tolist() == [2**40 + 4, 2**40 + 5]
+    np.load(tmp_path / "a.npy", mmap_mode="r+")[0] = 7
+    assert data.to_arrays()[0].tolist() == [7, 7]
 
 
 def test_named_arrays_are_dicts(tmp_path):

@@ -151,7 +151,7 @@ def test_fuzzed_messages_read_alike_one_by_one_and_together(file_of, mutations, 
     def outcome(path, few):
         monkeypatch.setattr(example_wire, "_FEW", few)
         try:
-            return repr(jf.io.read_tfrecord(path)._stage.columns.read(np.arange(1)))
+            return repr(next(jf.io.read_tfrecord(path).as_numpy_iterator()))
         except jf.FormatError:
             return "refused"
 
