@@ -28,3 +28,15 @@ def samples():
 @pytest.fixture(scope="session")
 def fashion_mnist():
     return _folder(Path("/usr/share/datasets/fashion-mnist"), "Debian's dataset-fashion-mnist is")
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, duration, **_):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -274,3 +274,22 @@ def test_a_fingerprint_stands_for_the_rows_and_the_class_counts_too(tmp_path, mo
     assert total("b", 10) == 11
     with pytest.raises(jf.UsageError, match=r"Rare.fingerprint\(\) must return a string"):
         total(3, 10)
+
+
+def test_a_version_spares_a_source_without_a_fingerprint_from_being_read(tmp_path):
+    asked = []
+
+    class Numbers(jf.Source):
+        spec = jf.Spec((), "int64")
+
+        def __len__(self):
+            return 5
+
+        def read(self, indices):
+            asked.extend(indices.tolist())
+            return indices
+
+    for version, reads in [(1, 5), (1, 0), (2, 5)]:
+        asked.clear()
+        cached = jf.Dataset.from_source(Numbers()).cache(tmp_path / "c", version=version)
+        assert cached.to_arrays().tolist() == list(range(5)) and len(asked) == reads

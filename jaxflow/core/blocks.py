@@ -82,7 +82,7 @@ def take_rows(block: Any, rows: Any) -> Any:
     return jax.tree.map(lambda column: column[rows], block)
 
 
-def interleave(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
+def merge_rows(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
     """One block from `(rows, block)` pairs, whose rows together are `range(n)`."""
     if len(parts) == 1:
         return parts[0][1]

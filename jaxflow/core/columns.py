@@ -13,11 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxflow.core.aliases import Block, ElementSpec
 from jaxflow.core.files import file_stamp
 from jaxflow.core.spec import Spec, spec_of
-
-Block = Any
-Specs = Any  # a `Spec`, or a tuple or dict of them
 
 
 class Source(abc.ABC):
@@ -37,7 +35,7 @@ class Source(abc.ABC):
     [0, 1, 4, 9]
     """
 
-    spec: Specs
+    spec: ElementSpec
     blocks: Sequence[int] | None = None
 
     @abc.abstractmethod
@@ -66,7 +64,7 @@ class Column(Source):
 
     @property
     @abc.abstractmethod
-    def spec(self) -> Specs: ...  # type: ignore[override]
+    def spec(self) -> ElementSpec: ...  # type: ignore[override]
 
     @abc.abstractmethod
     def fingerprint(self) -> str: ...

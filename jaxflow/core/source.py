@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.blocks import column_of, interleave
-from jaxflow.core.columns import Block, Column, Source, Specs, array_fingerprint, native, object_array
+from jaxflow.core.aliases import Block, ElementSpec
+from jaxflow.core.blocks import column_of, merge_rows
+from jaxflow.core.columns import Column, Source, array_fingerprint, native, object_array
 from jaxflow.core.errors import DataError, RecordError, UsageError
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import Spec, field_name, spec_bytes, spec_of
@@ -48,7 +49,7 @@ class CheckedSource(Column):
         self._ends = np.cumsum(self.blocks or [self._length])
 
     @property
-    def spec(self) -> Specs:
+    def spec(self) -> ElementSpec:
         return self._spec
 
     def __len__(self) -> int:
@@ -62,14 +63,14 @@ class CheckedSource(Column):
         owners = np.searchsorted(self._ends, rows, side="right")
         order = np.argsort(owners, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
-        return interleave([(group, self._read_together(rows[group])) for group in groups])
+        return merge_rows([(group, self._read_together(rows[group])) for group in groups])
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, may_read: bool = True) -> str:
         stated = self.source.fingerprint() if hasattr(self.source, "fingerprint") else None
         if not isinstance(stated, str | None):
             raise UsageError(f"{self.name}.fingerprint() must return a string, not {reprlib.repr(stated)}.")
         digest = hashlib.sha256(ascii((self.name, self._length, self._spec, stated)).encode())
-        if stated is None:
+        if stated is None and may_read:
             # The object's attributes cannot tell what is behind a connection or a handle. Only its rows can.
             step = max(1, _DIGESTED_AT_ONCE // max(spec_bytes(self._spec), 1024))
             for start in range(0, self._length, step):
@@ -114,7 +115,7 @@ class CheckedSource(Column):
         return self._structure.unflatten(columns)
 
 
-def _declared_spec(source: Source, name: str) -> Specs:
+def _declared_spec(source: Source, name: str) -> ElementSpec:
     example = '    write:  spec = {"x": jf.Spec((3,), "float32"), "text": jf.Spec((), str)}'
     try:
         spec = source.spec

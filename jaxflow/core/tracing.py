@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from jaxflow.core.spec import Spec, device_dtype, field_name, is_numeric, spec_o
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (jax.__file__, np.__file__, os.path.dirname(__file__))
 )
+_RUNS_OTHER_CODE = re.compile("callback|ffi|custom_(?!jvp|vjp)")
 
 
 def is_opaque(spec: Spec) -> bool:
@@ -45,9 +47,10 @@ class TracedFunction:
 
     @functools.cached_property
     def key(self) -> object:
-        """Equal for two that compute the same. A callback's code is not in a jaxpr, so with one it is unique."""
-        calls_back = self.jaxpr.effects or any("callback" in e.primitive.name for e in equations(self.jaxpr))
-        return object() if calls_back else jaxpr_digest(self.jaxpr)
+        """Equal for two that compute the same. One that runs code which its jaxpr does not show is unique."""
+        names = {equation.primitive.name for equation in equations(self.jaxpr)}
+        hides_code = any(_RUNS_OTHER_CODE.search(name) for name in names)
+        return object() if self.jaxpr.effects or hides_code else jaxpr_digest(self.jaxpr)
 
     def compute(self, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         """The computed output leaves. Inputs that are not `used` may be None."""

@@ -16,15 +16,14 @@ from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Key, Seed, run_key
 from jaxflow.data.functions.traced import with_eager
 from jaxflow.data.options import AUTOTUNE, Options, Settings, worker_count
-from jaxflow.data.protocol.extent import INFINITE
 from jaxflow.data.protocol.keys import Draw
-from jaxflow.data.protocol.stage import Stage, usual_spec, walk
+from jaxflow.data.protocol.stage import Stage, usual_spec
 from jaxflow.data.readers import jit
 from jaxflow.data.readers.explain import explain, length_text
 from jaxflow.data.readers.indexed import elements_at
 from jaxflow.data.readers.jit import Carry, Step
 from jaxflow.data.readers.python import DatasetIterator, count_bare_read, fold_in_python
-from jaxflow.data.readers.stacked import to_arrays
+from jaxflow.data.readers.stacked import require_an_end, to_arrays
 from jaxflow.data.sources.arrays import range_of
 from jaxflow.data.sources.columns import constant_of, slices_of
 from jaxflow.data.sources.generator import from_generator
@@ -322,16 +321,8 @@ class Dataset:
         longest sequence, or what `element_length_func` (plain Python) returns.
         """
         padding = Padding(self._stage, "bucket_by_sequence_length()", padded_shapes, padding_values)
-        return self._then(
-            bucketed(
-                self._stage,
-                element_length_func,
-                bucket_boundaries,
-                bucket_batch_sizes,
-                padding,
-                drop_remainder,
-            )
-        )
+        buckets = bucket_boundaries, bucket_batch_sizes
+        return self._then(bucketed(self._stage, element_length_func, *buckets, padding, drop_remainder))
 
     def pack(self, length: int) -> "Dataset":
         """Join sequences and cut them into dicts of `tokens`, `segment_ids` and `positions`, each `length` long.
@@ -461,20 +452,7 @@ class Dataset:
 
     @functools.cached_property
     def _indexed(self) -> Stage:
-        stage = (
-            self._stage
-            if self._stage.extent.indexable_prefix
-            else lengths.resolved(self._stage, self._settings)
-        )
-        if not (stage.extent.indexable_prefix or stage.extent.indexable):
-            culprit = next(
-                each for each in walk(stage) if not (each.extent.indexable_prefix or each.extent.indexable)
-            )
-            raise UsageError(
-                f"This dataset can only be read in order, because of {culprit.describe()}.\n"
-                "    iterate over it, use next() or reduce(), or add .cache()"
-            )
-        return stage
+        return lengths.indexed(self._stage, self._settings)
 
     def _key(self, seed: Seed | None, epoch: int | Array, reader: str) -> Key:
         if seed is None and epoch is None and self._stage.randomness.random:
@@ -491,7 +469,6 @@ class Dataset:
 
     def init(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
         """The state before the first element, for `next`: a pytree of arrays."""
-        jit.require_device(self._compilable)
         jit.require_one_shape(self._compilable, "next")
         return jit.first_state(
             self._compilable, Engine(self._settings.max_rejections), self._key(seed, epoch, "init")
@@ -499,7 +476,6 @@ class Dataset:
 
     def next(self, state: Cursor) -> tuple[Cursor, Element, Array]:
         """`(state, element, ok)`. Past the end `ok` is false and `element` is filler."""
-        jit.require_device(self._compilable)
         jit.require_one_shape(self._compilable, "next")
         state, element, ok = jit.next_element(self._compilable, Engine(self._settings.max_rejections), state)
         if self._compilable.extent.length_assumes_progress and not is_traced(ok) and not ok:
@@ -526,12 +502,7 @@ class Dataset:
         )[0]
 
     def scan(
-        self,
-        f: Step,
-        initial: Carry,
-        *,
-        seed: Seed | None = None,
-        epoch: int | Array = None,
+        self, f: Step, initial: Carry, *, seed: Seed | None = None, epoch: int | Array = None
     ) -> tuple[Carry, Element]:
         """`(carry, stacked outputs)` of `f(carry, element)`, like `lax.scan`. The length must be known."""
         if not callable(f):
@@ -539,8 +510,7 @@ class Dataset:
         return self._fold(f, initial, self._key(seed, epoch, "scan"), "scan")
 
     def _fold(self, step: Step, carry: Carry, key: Key, reader: str) -> tuple[Carry, Element]:
-        if self._stage.extent.length == INFINITE:
-            raise UsageError(f"{reader}() needs a dataset that ends.\n    add .take(count)")
+        require_an_end(self._stage, reader)
         if self._stage.traits.host_reason and not (inside_jit() or is_traced((key, carry))):
             return fold_in_python(DatasetIterator(self._stage, self._settings, key, numpy=False), step, carry)
         jit.require_foldable(self._compilable, reader)

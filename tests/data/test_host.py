@@ -279,3 +279,11 @@ def test_a_first_inner_dataset_that_is_empty_does_not_hide_the_spec():
 def test_a_key_that_a_host_pipeline_would_have_to_hold_is_refused():
     with pytest.raises(jf.DataError, match="key_data"):
         listed(Dataset.from_source([1]).random_map(lambda key, x: key))
+
+
+def test_a_mixture_that_stops_with_its_finite_input_is_not_endless():
+    parts = [Dataset.from_source([1, 1]), Dataset.from_source([0]).repeat()]
+    mixed = Dataset.sample_from_datasets(parts, stop_on_empty_dataset=True)
+    assert mixed.reduce(0, lambda total, x: total + x, seed=0) == mixed.to_arrays().sum() == 2
+    with pytest.raises(jf.UsageError, match="ends"):
+        Dataset.from_generator(lambda: [1]).repeat().reduce(0, max)

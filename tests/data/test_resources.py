@@ -103,18 +103,6 @@ def test_a_slow_first_call_does_not_decide_the_number_of_threads():
     assert len(set(threads[1000:])) <= 3
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, duration, **_):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def test_a_map_inside_a_host_flat_map_is_compiled_once(compilations):
     def shard(number):
         table = np.full(3, int(number), np.int32)

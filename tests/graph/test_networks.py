@@ -17,18 +17,6 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, duration, **_):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 @pytest.mark.parametrize("name", graphs.SIDES)
 def test_classifiers(oracle, tmp_path, name):
     graphs.freeze(name, tmp_path, scale=1)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Array, Block, ElementSpec
+from jaxflow.core.aliases import Array, Block, Element, ElementSpec
 from jaxflow.core.blocks import block_bytes, column_of, to_numpy
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError, RecordError, UsageError
@@ -32,7 +32,11 @@ class Conformer:
     """
 
     def __init__(
-        self, label: str, declared: Any, samples: Callable[[], Iterator[Any]], mend: str = "in your function"
+        self,
+        label: str,
+        declared: ElementSpec,
+        samples: Callable[[], Iterator[object]],
+        mend: str = "in your function",
     ) -> None:
         if declared is not None and not all(isinstance(leaf, Spec) for leaf in jax.tree.leaves(declared)):
             raise UsageError(
@@ -43,12 +47,12 @@ class Conformer:
         self._mend = mend
         self._flat: Any = None
 
-    def spec_or_none(self) -> Any:
+    def spec_or_none(self) -> ElementSpec:
         if self._spec is None:
             self._spec = self._guess()
         return self._spec
 
-    def _guess(self) -> Any:
+    def _guess(self) -> ElementSpec:
         """The spec of the first record. For a None or an empty list, which tell no dtype, later ones are asked."""
         spec, failures = None, []
         for number, sample in enumerate(self._samples()):
@@ -70,8 +74,8 @@ class Conformer:
             raise failures[0]
         return spec
 
-    def _spec_of(self, record: Any, number: int) -> Any:
-        def leaf_spec(path: Any, value: Any) -> Spec:
+    def _spec_of(self, record: object, number: int) -> ElementSpec:
+        def leaf_spec(path: jax.tree_util.KeyPath, value: Array) -> Spec:
             found = spec_of(_array(value, path))
             return (
                 _Untyped(found.shape, found.dtype) if isinstance(value, list) and 0 in found.shape else found
@@ -91,7 +95,7 @@ class Conformer:
         return spec
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> ElementSpec:
         if self.spec_or_none() is None:
             raise DataError(
                 f"{self.label} has no elements from which to learn their spec. Pass element_spec=."
@@ -107,7 +111,7 @@ class Conformer:
     def declared(self) -> ElementSpec:
         return None if self.guessed else self._spec
 
-    def leaves(self, record: Any, describe: Callable[[], str]) -> tuple[Any, ...]:
+    def leaves(self, record: object, describe: Callable[[], str]) -> tuple[Array, ...]:
         """The leaves of `record`, as copies of the right dtypes."""
         if self._flat is None:
             self._flat = jax.tree.flatten_with_path(self.spec)
@@ -138,12 +142,12 @@ class Conformer:
         engine.note_bytes(block_bytes(block))
         return block
 
-    def block(self, rows: list[tuple[Any, ...]]) -> Any:
+    def block(self, rows: list[tuple[Array, ...]]) -> Block:
         return jax.tree.structure(self.spec).unflatten(
             [column_of(items) for items in zip(*rows, strict=True)]
         )
 
-    def _leaf(self, value: Any, path: Any, spec: Spec) -> Any:
+    def _leaf(self, value: Array, path: jax.tree_util.KeyPath, spec: Spec) -> Array:
         if (
             isinstance(value, np.ndarray | np.generic)
             and value.dtype == spec.dtype
@@ -186,11 +190,11 @@ class _Untyped(Spec):
     """The spec of a field that has only been seen as an empty list."""
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: object) -> bool:
     return node is None
 
 
-def _settled(first: Any, later: Any) -> Any:
+def _settled(first: ElementSpec, later: ElementSpec) -> ElementSpec:
     if first is None:
         return later
     if isinstance(first, _Untyped) and type(later) is Spec and later.shape:
@@ -198,7 +202,7 @@ def _settled(first: Any, later: Any) -> Any:
     return first
 
 
-def _plain(record: Any) -> Any:
+def _plain(record: Element) -> Element:
     """A mapping that JAX does not know, such as a tokeniser's result, would be read as the list of its keys."""
     is_unknown = (
         isinstance(record, Mapping) and not isinstance(record, dict) and jax.tree_util.all_leaves([record])
@@ -206,7 +210,7 @@ def _plain(record: Any) -> Any:
     return dict(record) if is_unknown else record
 
 
-def _array(value: Any, path: Any) -> Any:
+def _array(value: Array, path: jax.tree_util.KeyPath) -> Array:
     try:
         leaf = None if isinstance(value, Mapping) else to_numpy(value)
     except ValueError as error:
@@ -218,7 +222,7 @@ def _array(value: Any, path: Any) -> Any:
     return leaf
 
 
-def _host_dtype(spec: Spec) -> Any:
+def _host_dtype(spec: Spec) -> Array:
     return object if spec.dtype.kind in "US" else spec.dtype
 
 

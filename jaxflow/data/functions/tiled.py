@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Array, Block
+from jaxflow.core.aliases import Array, Block, Element, ElementSpec
 from jaxflow.core.blocks import (
     block_of,
     block_size,
     dense,
     elements_of,
-    interleave,
     is_itemised,
+    merge_rows,
     own_copy,
     rows_by_shape,
     take_rows,
@@ -36,10 +36,10 @@ _TILE_BYTES = 2**19
 _TILE_ROWS = 2048
 
 
-def call_on_block(function: UserFunction, parent: Stage, block: Any, keys: Key | None = None) -> Any:
+def call_on_block(function: UserFunction, parent: Stage, block: Block, keys: Key | None = None) -> Block:
     """The block of `function`'s results on a block of `parent`'s elements."""
     if function.eager:
-        extra: list[Any] = (
+        extra: list[Array] = (
             [()] * block_size(block) if keys is None else [(jax_key(key),) for key in zip(*keys, strict=True)]
         )
         results = [
@@ -64,7 +64,7 @@ def call_on_block(function: UserFunction, parent: Stage, block: Any, keys: Key |
         some, their_keys = (columns, keys) if len(groups) == 1 else take_rows((columns, keys), rows)
         rows_spec = structure.unflatten([spec or _row_spec(c) for c, spec in zip(some, opaque, strict=True)])
         parts.append((rows, _call_compiled(function, rows_spec, some, their_keys)))
-    return interleave(parts)
+    return merge_rows(parts)
 
 
 def _row_spec(column: np.ndarray) -> Spec:
@@ -75,7 +75,9 @@ def _row_spec(column: np.ndarray) -> Spec:
     )
 
 
-def _call_compiled(function: UserFunction, rows_spec: Any, columns: list[Any], keys: Key | None) -> Any:
+def _call_compiled(
+    function: UserFunction, rows_spec: ElementSpec, columns: list[Array], keys: Key | None
+) -> Block:
     program, constants = function.program(rows_spec)
     if len(columns) in program.sources:
         raise DataError(
@@ -86,7 +88,7 @@ def _call_compiled(function: UserFunction, rows_spec: Any, columns: list[Any], k
         return program.assemble([], columns)
     function.traces.compiled_for.note(program.inputs)
     size = len(columns[0])
-    inputs: list[Any] = []
+    inputs: list[Array] = []
     for (path, spec), column, used in zip(
         jax.tree.leaves_with_path(rows_spec), columns, program.used, strict=False
     ):
@@ -141,7 +143,7 @@ def _run_tile(
 ) -> Block:
     program = compiled.program()
 
-    def one(inputs: list[Any], key: Key | None) -> list[Any]:
+    def one(inputs: list[Array], key: Key | None) -> list[Array]:
         return program.compute(constants, inputs if key is None else [*inputs, jax_key(key)])
 
     return jax.vmap(one, ([None if one else 0 for one in shared], 0), axis_size=tile)(inputs, keys)
@@ -156,16 +158,16 @@ class Measured(np.ndarray):
 
 
 def call_eagerly(
-    function: UserFunction, parent: Stage, element: Any, *key: Any
-) -> tuple[Any, Any, dict[int, Any]]:
+    function: UserFunction, parent: Stage, element: Element, *key: Array
+) -> tuple[object, Element, dict[int, Array]]:
     """The raw result on one host element, the element as it was passed, and its host leaves by `id`."""
     leaves, structure = jax.tree.flatten(element)
-    # Asking for a rows_spec may trace an eager function, so only ask where there can be sequences.
+    # Asking for a spec may trace an eager function, so only ask where there can be sequences.
     sources = [stage.spec for stage in walk(parent) if not stage.inputs]
     has_sequences = any(isinstance(spec, RaggedSpec) for spec in jax.tree.leaves(sources))
     specs = jax.tree.leaves(parent.spec) if has_sequences else [None] * len(leaves)
 
-    def present(leaf: Any, spec: Spec | None) -> Any:
+    def present(leaf: Array, spec: Spec | None) -> Array:
         if isinstance(spec, RaggedSpec):
             return np.asarray(leaf).view(Measured)
         try:
@@ -179,7 +181,9 @@ def call_eagerly(
     return result, presented, dict(zip(map(id, given), copies, strict=True))
 
 
-def _eager_element(function: UserFunction, parent: Stage, element: Any, key: tuple[Any, ...]) -> Any:
+def _eager_element(
+    function: UserFunction, parent: Stage, element: Element, key: tuple[Array, ...]
+) -> Element:
     result, presented, originals = call_eagerly(function, parent, element, *key)
     passed_on = {
         id(leaf): Opaque("") for leaf in jax.tree.leaves(presented) if not isinstance(leaf, jax.Array)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.aliases import Array, Element
+from jaxflow.core.aliases import Array, Element, ElementSpec
 from jaxflow.core.captured import Captured, ChangedError, changed_error, summary
 from jaxflow.core.device import is_traced, narrow, to_device
 from jaxflow.core.errors import Error, TraceError
@@ -42,21 +42,21 @@ EAGER = "a function in eager mode"
 _Tree = TypeVar("_Tree")
 
 
-def label_of(stage_name: str, function: Any) -> str:
+def label_of(stage_name: str, function: object) -> str:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     return f"{stage_name}({name})"
 
 
-def call(function: Callable[..., Any], element: Any, *first: Any) -> Any:
+def call(function: Callable[..., Element], element: Element, *first: object) -> Element:
     """Call a user's function: a plain tuple is unpacked, and anything else is passed whole."""
     return function(*first, *element) if type(element) is tuple else function(*first, element)
 
 
-def unmasked(element: Any) -> Any:
+def unmasked(element: Element) -> Element:
     return element.data if isinstance(element, Masked) else element
 
 
-def keep_mask(result: Any, element: Any, label: str) -> Any:
+def keep_mask(result: Element, element: Element, label: str) -> Element:
     """`result`, with the mask that `element` had."""
     if not jax.tree.leaves(result):
         raise TraceError(f"{label} returned {result!r}. It must return the new element.")
@@ -72,8 +72,8 @@ def keep_mask(result: Any, element: Any, label: str) -> Any:
     return Masked(result, element.mask)
 
 
-def as_element(result: Any, element: Any, label: str) -> Any:
-    def convert(leaf: Any) -> Any:
+def as_element(result: Element, element: Element, label: str) -> Element:
+    def convert(leaf: Array) -> Array:
         if isinstance(leaf, str | bytes):
             raise TraceError(f"{label} returned a new string, which only host_map(...) can do.")
         if isinstance(leaf, Opaque) or (isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type):
@@ -85,7 +85,7 @@ def as_element(result: Any, element: Any, label: str) -> Any:
     )
 
 
-def as_decision(result: Any, element: Any, label: str) -> Any:
+def as_decision(result: Element, element: Element, label: str) -> Element:
     spec = jax.tree.map(spec_of, result)
     if spec != Spec((), bool):
         raise TraceError(
@@ -116,13 +116,13 @@ class ShapeCount:
 class Traces:
     """A function and every program traced from it. Compared by identity."""
 
-    def __init__(self, function: Callable[..., Any], label: str, finish: Finish, sees_mask: bool) -> None:
+    def __init__(self, function: Callable[..., Element], label: str, finish: Finish, sees_mask: bool) -> None:
         self.function, self.label, self.finish, self.sees_mask = function, label, finish, sees_mask
-        self.closed_over: list[Any] = []
+        self.closed_over: list[Array] = []
         self._results: dict[Any, Traced | TraceError] = {}
         self._lock = threading.RLock()
         self._captured: Captured | None = None
-        self._first: tuple[Any, TracedFunction, list[Any]] | None = None
+        self._first: tuple[Any, TracedFunction, list[Array]] | None = None
         self.weak = _WeakTraces(self)
         self.compiled_for = ShapeCount(label)
 
@@ -130,12 +130,12 @@ class Traces:
     def untraced(self) -> bool:
         return self._first is None
 
-    def apply(self, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+    def apply(self, arguments: tuple[Element, ...]) -> tuple[Element, Element]:
         """The function's raw result on `(element, *keys)`, and the element."""
         element, *first = arguments
         return call(self.function, element if self.sees_mask else unmasked(element), *first), element
 
-    def program(self, given: tuple[Any, ...], collect: bool = False) -> Traced:
+    def program(self, given: tuple[ElementSpec, ...], collect: bool = False) -> Traced:
         """The program for `(element spec, *key specs)`, and its constants.
 
         Each constant is an index into `closed_over`, or an array that only a late trace met.
@@ -156,7 +156,7 @@ class Traces:
             raise result
         return result
 
-    def _trace(self, given: tuple[Any, ...]) -> Traced:
+    def _trace(self, given: tuple[ElementSpec, ...]) -> Traced:
         self._captured = self._captured or Captured(self.function)
         with self._captured.running():
             program, constants = trace_program(
@@ -187,7 +187,7 @@ class Traces:
             raise changed_error(self.label, name)
         self._captured = Captured(self.function)
 
-    def _slot(self, constant: Any, collect: bool) -> Any:
+    def _slot(self, constant: Array, collect: bool) -> int | Array:
         for slot, earlier in enumerate(self.closed_over):
             if earlier is constant or _same_numpy_array(constant, earlier):
                 return slot
@@ -215,7 +215,7 @@ def weakly(tree: _Tree) -> _Tree:
     JAX's caches keep an argument's structure, and so would keep the user's functions and all they close over.
     """
 
-    def is_function(node: Any) -> bool:
+    def is_function(node: object) -> bool:
         return isinstance(node, UserFunction)
 
     def loosen(node: Any) -> Any:
@@ -231,14 +231,14 @@ def _text(program: TracedFunction) -> str:
     return repr([str(program.jaxpr), program.sources, [stage.describe() for stage in inner]])
 
 
-def _same_numpy_array(a: Any, b: Any) -> bool:
+def _same_numpy_array(a: Array, b: Array) -> bool:
     # JAX wraps a closed-over NumPy array anew in each trace.
     if isinstance(a, jax.Array) or isinstance(b, jax.Array) or spec_of(a) != spec_of(b):
         return False
     return np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
-def _refuse_wrapped(function: Any, constants: list[Any], label: str) -> None:
+def _refuse_wrapped(function: Callable[..., Element], constants: list[Array], label: str) -> None:
     """JAX cuts a closed-over array to 32 bits before a trace shows it, so look for the original."""
     named: dict[str, Any] = {}
     with contextlib.suppress(TypeError, ValueError):  # not a plain function, or one with an unset variable
@@ -268,7 +268,7 @@ def with_eager(stage: Stage, eager: bool) -> Stage:
 class UserFunction:
     """A pytree whose leaves are the arrays that the function closes over."""
 
-    constants: tuple[Any, ...]
+    constants: tuple[Array, ...]
     traces: Traces = static()
     keyed: bool = static()
     eager: bool = static()
@@ -276,7 +276,7 @@ class UserFunction:
     @classmethod
     def add(
         cls,
-        function: Callable[..., Any],
+        function: Callable[..., Element],
         stage_name: str,
         parent: Stage,
         finish: Finish,
@@ -315,15 +315,15 @@ class UserFunction:
     def label(self) -> str:
         return self.traces.label
 
-    def arguments(self, given: Any) -> tuple[Any, ...]:
+    def arguments(self, given: ElementSpec) -> tuple[ElementSpec, ...]:
         return (given, Spec((), jax.random.key_dtype("threefry2x32"))) if self.keyed else (given,)
 
-    def program(self, given: Any) -> Traced:
+    def program(self, given: ElementSpec) -> Traced:
         """The program for elements of this spec, and the values of its constants."""
         program, slots = self.traces.program(self.arguments(given))
         return program, [self.constants[slot] if isinstance(slot, int) else slot for slot in slots]
 
-    def serves(self, given: Any, collect: bool = False) -> bool:
+    def serves(self, given: ElementSpec, collect: bool = False) -> bool:
         """Whether one program serves this spec. If not, the function needs the sizes that vary."""
         try:
             self.traces.program(self.arguments(given), collect)
@@ -333,7 +333,7 @@ class UserFunction:
             return False
         return True
 
-    def output(self, given: Any) -> Any:
+    def output(self, given: ElementSpec) -> ElementSpec:
         """The spec of the result on elements of this spec."""
         if self.serves(given):
             return self._exact_output(given)
@@ -358,10 +358,10 @@ class UserFunction:
                     break
         return spec
 
-    def _output_at(self, given: Any, size: int) -> Any:
+    def _output_at(self, given: ElementSpec, size: int) -> ElementSpec:
         return self._exact_output(jax.tree.map(functools.partial(_sized, size=size), given))
 
-    def _exact_output(self, given: Any) -> Any:
+    def _exact_output(self, given: ElementSpec) -> ElementSpec:
         """What is only passed on keeps its spec, and so its 64 bits on the host."""
         program = self.program(given)[0]
         specs = zip(jax.tree.leaves(program.output), program.sources, strict=True)
@@ -386,10 +386,10 @@ class UserFunction:
         branches = own.get("inspects", False) and not reason and parent.shapes.open
         return Traits.of([parent.traits], reason, needs_host=branches, **own)
 
-    def __call__(self, element: Any, *key: Any) -> Any:
+    def __call__(self, element: Element, *key: Array) -> Element:
         """The result on one traced element."""
         program, constants = self.program(jax.tree.map(spec_of, element))
-        inputs: Sequence[Any] = jax.tree.leaves((element, *key))
+        inputs: Sequence[Array] = jax.tree.leaves((element, *key))
         return program.assemble(program.compute(constants, inputs), inputs)
 
 

@@ -10,7 +10,7 @@ from jaxflow.core.aliases import Array, ElementSpec
 from jaxflow.core.columns import Column
 from jaxflow.core.tracing import TracedFunction
 
-Role = Literal["generate", "map", "host_map", "reshuffle", "slice", "limit", "select", "filter"]
+Role = Literal["arrays", "generate", "map", "host_map", "reshuffle", "slice", "limit", "select", "filter"]
 
 
 @dataclass(frozen=True)

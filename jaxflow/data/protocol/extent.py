@@ -24,7 +24,7 @@ class Extent:
     may_not_end: bool  # an endless `repeat` upstream may go on for ever
     length_assumes_progress: bool  # `length` holds only if an endless filter never runs dry
     prefers_sequential: bool  # reading in order by index would repeat work
-    stops_itself: bool  # a `take_while` upstream may end it
+    stops_itself: bool  # something upstream, such as `take_while`, may end it all the same
 
     @classmethod
     def of(
@@ -59,6 +59,10 @@ class Extent:
     @property
     def indexable(self) -> bool:
         return self.indexable_prefix == self.length
+
+    @property
+    def is_stream(self) -> bool:
+        return not (self.indexable_prefix or self.indexable)
 
     @property
     def cursor_is_index(self) -> bool:

@@ -13,7 +13,7 @@ def length_text(length: int) -> str:
 def explain(stage: Stage) -> str:
     def lines(stage: Stage, indent: str) -> list[tuple[str, ...]]:
         deeper = indent + "  " * (len(stage.inputs) > 1)
-        access = "indexed" if stage.extent.indexable_prefix or stage.extent.indexable else "stream"
+        access = "stream" if stage.extent.is_stream else "indexed"
         where = "host" if stage.traits.host_reason or stage.traits.prefers_host else "device"
         own = indent + stage.describe(), length_text(stage.extent.sure_length), access, where, str(stage.spec)
         return [*(line for each in stage.inputs for line in lines(each, deeper)), own]

@@ -21,26 +21,19 @@ def elements_at(stage: Stage, key: Key, indices: Array) -> Element:
     indices = jnp.asarray(indices) if traced else np.asarray(indices)
     if indices.dtype.kind not in "iu" and indices.size:
         raise UsageError(f"Indices into a dataset must be integers, not {indices.dtype}.")
-    size = stage.extent.length if stage.extent.indexable else 0
+    prefix = stage.extent.indexable_prefix
+    size = prefix if stage.extent.indexable else 0
     if traced:
-        indices = jnp.clip(
-            jnp.where(indices < 0, indices.astype(np.int32) + size, indices),
-            0,
-            max(stage.extent.indexable_prefix - 1, 0),
-        )
+        from_start = jnp.where(indices < 0, indices.astype(np.int32) + size, indices)
+        indices = jnp.clip(from_start, 0, max(prefix - 1, 0))
     else:
-        outside = indices[(indices < -size) | (indices >= stage.extent.indexable_prefix)]
+        outside = indices[(indices < -size) | (indices >= prefix)]
         if outside.size:
-            limit = (
-                f"a dataset of {size} elements"
-                if stage.extent.indexable
-                else f"0 to {stage.extent.indexable_prefix - 1}"
-            )
+            limit = f"a dataset of {size} elements" if stage.extent.indexable else f"0 to {prefix - 1}"
             raise OutOfRangeError(f"Index {outside.flat[0]} is outside {limit}.")
         indices = indices.astype(np.int64) % (size or MAX_INDEX)
-    if (stage.traits.host_reason or stage.traits.prefers_host) and not (
-        traced or inside_jit() or is_traced(key)
-    ):
+    on_host = stage.traits.host_reason or stage.traits.prefers_host
+    if on_host and not (traced or inside_jit() or is_traced(key)):
         return _read_at(stage, key, indices)
     stage, indices = with_eager(stage, False), indices.astype(np.int32)
     jit.require_device(stage)

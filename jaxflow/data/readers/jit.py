@@ -41,6 +41,7 @@ def require_device(stage: Stage) -> None:
 
 
 def require_one_shape(stage: Stage, reader: str) -> None:
+    require_device(stage)
     if not stage.shapes.single:
         raise UsageError(
             f"{reader}() compiles for one element shape, but these elements may come in several, as with a "

@@ -19,6 +19,7 @@ from jax.extend.core import Literal
 from jaxflow.core.columns import ArrayColumn, array_fingerprint
 from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.fingerprint import ValueDigest, digest, equations, host_array, jaxpr_digest
+from jaxflow.core.source import CheckedSource
 from jaxflow.core.spec import Spec
 from jaxflow.core.user_code import is_own_class
 from jaxflow.data.functions.traced import label_of
@@ -160,9 +161,13 @@ def contents_digest(stage: Stage, cache: Path, version: str | int | None = None)
             elif any("callback" in equation.primitive.name for equation in equations(program.jaxpr)):
                 unseen.append(needs.function)
         elif needs.columns:
-            parts += [
-                str(path) + value(c.array if isinstance(c, ArrayColumn) else c) for path, c in needs.columns
-            ]
+            for path, column in needs.columns:
+                if version is not None and isinstance(column, CheckedSource):
+                    parts.append(column.fingerprint(may_read=False))
+                else:
+                    parts.append(
+                        str(path) + value(column.array if isinstance(column, ArrayColumn) else column)
+                    )
         elif needs.arrays:
             parts += [_spec_text(each), value(tuple(needs.arrays))]
         else:

@@ -98,7 +98,7 @@ class Slices(RowSource):
 
     @property
     def dependencies(self) -> Dependencies:
-        return Dependencies(arrays=jax.tree.leaves(self.arrays))
+        return Dependencies("arrays", arrays=jax.tree.leaves(self.arrays))
 
     def variant_spec(self, variant: int) -> ElementSpec:
         return jax.tree.map(lambda array: Spec(array.shape[1:], array.dtype), self.arrays)

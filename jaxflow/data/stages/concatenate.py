@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec
-from jaxflow.core.blocks import interleave, take_rows
+from jaxflow.core.blocks import merge_rows, take_rows
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
@@ -79,7 +79,7 @@ class Choice(Combining):
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         inner, which = addresses
-        return interleave(
+        return merge_rows(
             [
                 (rows, self.parts[i].fetch_block(engine, take_rows(inner[i], rows)))
                 for i, rows in grouped(which)
@@ -107,7 +107,7 @@ def summed(extents: Sequence[Extent], indexable_prefix: int = 0) -> Extent:
 
 
 def _end_to_end(first: Extent, second: Extent) -> Extent:
-    reachable = first.indexable and (second.indexable_prefix or second.indexable)
+    reachable = first.indexable and not second.is_stream
     return summed([first, second], min(first.length + second.indexable_prefix, MAX_INDEX) if reachable else 0)
 
 

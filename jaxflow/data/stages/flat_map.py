@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxflow.core import counter
 from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec
-from jaxflow.core.blocks import block_size, elements_of, interleave, take_rows
+from jaxflow.core.blocks import block_size, elements_of, merge_rows, take_rows
 from jaxflow.core.counter import Counter
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import UsageError
@@ -108,7 +108,7 @@ class FlatMapping(Expanding, Countable):
                     pull(inner, engine, key, first_cursor(inner, engine, key), size, size)[1], indices[rows]
                 )
             parts.append((rows, inner.fetch_block(engine, found)))
-        return interleave(parts)
+        return merge_rows(parts)
 
     def counts(self) -> Stage | None:
         return (

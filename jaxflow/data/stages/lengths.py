@@ -12,11 +12,12 @@ import numpy as np
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.device import is_traced
 from jaxflow.core.engine import HostEngine
+from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import run_key
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN
 from jaxflow.data.protocol.pulling import pieces
-from jaxflow.data.protocol.stage import Stage, Unary, first_cursor, rebuilt
+from jaxflow.data.protocol.stage import Stage, Unary, first_cursor, rebuilt, walk
 from jaxflow.data.readers.python import blocks
 from jaxflow.data.readers.workers import ThreadedEngine
 from jaxflow.data.stages.empty import or_empty
@@ -51,6 +52,18 @@ def resolved(stage: Stage, settings: Settings) -> Stage:
     return (
         stage if stage.extent.indexable else rebuilt(stage, lambda each: or_empty(_resolved(each, settings)))
     )
+
+
+def indexed(stage: Stage, settings: Settings) -> Stage:
+    """The pipeline, ready to be read by index."""
+    stage = stage if stage.extent.indexable_prefix else resolved(stage, settings)
+    if stage.extent.is_stream:
+        culprit = next(each for each in walk(stage) if each.extent.is_stream)
+        raise UsageError(
+            f"This dataset can only be read in order, because of {culprit.describe()}.\n"
+            "    iterate over it, use next() or reduce(), or add .cache()"
+        )
+    return stage
 
 
 def cardinality(stage: Stage, settings: Settings) -> int:

@@ -57,8 +57,10 @@ class Sample(Choice):
     @cached_property
     def extent(self) -> Extent:
         extent = summed([part.extent for part in self.parts])
-        may_stop = self.stop_on_empty and any(part.extent.length != INFINITE for part in self.parts)
-        return dataclasses.replace(extent, length=UNKNOWN) if may_stop else extent
+        if not self.stop_on_empty or all(part.extent.length == INFINITE for part in self.parts):
+            return extent
+        stops = extent.stops_itself or not all(part.extent.endless for part in self.parts)
+        return dataclasses.replace(extent, length=UNKNOWN, stops_itself=stops)
 
     @cached_property
     def shapes(self) -> Shapes:
