@@ -1,20 +1,20 @@
 """`loop`: epochs, callbacks and checkpoints around a step function of one's own."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import numpy as np
 
 from jaxflow.core.errors import UsageError
-from jaxflow.core.keys import fold, jax_key, run_key
+from jaxflow.core.keys import Seed, fold, jax_key, run_key
 from jaxflow.data.saved.identity import program_identity
-from jaxflow.train.callbacks.callback import Callback
+from jaxflow.train.aliases import Array, Batch, Data, Figure, Json, Logs, PyTree, State
 from jaxflow.train.checkpoint.checkpoint import Checkpoint
+from jaxflow.train.hooks import Callback
 from jaxflow.train.run.cursor import as_batches
-from jaxflow.train.run.program import Program
-from jaxflow.train.run.training import Job, Settings, Training
+from jaxflow.train.run.program import step_program
+from jaxflow.train.run.training import Job, Settings, Training, Validation
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.totals import Scores, log_shares
 from jaxflow.train.scoring.weights import RowGuesses
@@ -22,17 +22,17 @@ from jaxflow.train.state import Run
 
 
 def loop(
-    step: Callable[[Any, Any, jax.Array], tuple[Any, Any]],
-    state: Any,
-    data: Any,
+    step: Callable[[State, Batch, jax.Array], tuple[State, PyTree]],
+    state: State,
+    data: Data,
     *,
     epochs: int = 1,
     batch_size: int | None = None,
     shuffle: bool = True,
-    seed: Any = None,
+    seed: Seed | None = None,
     steps_per_epoch: int | None = None,
     initial_epoch: int | None = None,
-    validate: Callable[[Any], Mapping[str, Any]] | None = None,
+    validate: Callable[[State], Mapping[str, Figure]] | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: Checkpoint | None = None,
     steps_per_execution: int | None = None,
@@ -54,54 +54,34 @@ def loop(
     """
     if not callable(step):
         raise UsageError(f"loop takes a function step(state, batch, key) first, not {type(step).__name__}.")
+    if validate and not callable(validate):
+        raise UsageError(f"validate must be a function of the state, not {type(validate).__name__}.")
+    settings, guesses = Settings.among(locals()), RowGuesses()
 
-    guesses = RowGuesses()
-
-    def scored(state: Any, batch: Any, index: Any, epoch_key: Any) -> tuple[Any, Scores]:
+    def scored(state: State, batch: Batch, index: Array, epoch_key: Array) -> tuple[State, Scores]:
         result = step(state, batch, jax_key(fold((epoch_key[0], epoch_key[1]), "step", index)))
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("A step must return (state, logs).\n    write:  return state, {}")
         return result[0], Scores({}, log_shares(result[1], batch, guesses, "a step"), {})
 
-    def describe(state: Any, batch: Any) -> dict[str, dict[str, Any]]:
+    def describe(state: State, batch: Batch) -> Json:
         key = (np.uint32(0), np.uint32(0))
         with sums.in_float32():
-            program = program_identity(lambda state, batch: scored(state, batch, 0, key), state, batch)
-        return {"step": {"program": program}}
+            identity = program_identity(lambda state, batch: scored(state, batch, 0, key), state, batch)
+        return {"step": {"program": identity}}
 
-    job = Job(
-        Program(scored, {}, [step]),
-        fixed=lambda seed, epoch: np.array(run_key(seed, epoch)),
-        validation=_OwnValidation(validate) if validate else None,
-        describe=describe,
+    program = step_program(scored, {}, [step])
+    validation = (
+        Validation(partial(_validated, validate), lambda training: None) if validate else Validation()
     )
-    settings = Settings(
-        epochs=epochs,
-        seed=seed,
-        steps_per_epoch=steps_per_epoch,
-        initial_epoch=initial_epoch,
-        callbacks=callbacks,
-        checkpoint=checkpoint,
-        steps_per_execution=steps_per_execution,
-        mesh=mesh,
-        verbose=verbose,
-    )
+    job = Job(program, lambda seed, epoch: np.array(run_key(seed, epoch)), validation, describe=describe)
     return Training(job, state, as_batches(data, batch_size, shuffle), settings).run()
 
 
-@dataclass(frozen=True)
-class _OwnValidation:
-    function: Callable[[Any], Mapping[str, Any]]
-
-    def rehearse(self, training: Training) -> None:
-        """Its figures are not known until it runs."""
-        if not callable(self.function):
-            raise UsageError(f"validate must be a function of the state, not {type(self.function).__name__}.")
-
-    def run(self, training: Training) -> dict[str, Any]:
-        logs = self.function(training.copy_state())
-        if training.epoch + 1 < training.epochs:
-            training.job.program.check_current(training.stepper.state, None)
-        if not isinstance(logs, Mapping):
-            raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
-        return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(dict(logs)).items()}
+def _validated(validate: Callable[[State], Mapping[str, Figure]], training: Training) -> Logs:
+    logs = validate(training.copy_state())
+    if training.epoch + 1 < training.epochs:
+        training.job.program.check_current(training.stepper.state, None)
+    if not isinstance(logs, Mapping):
+        raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
+    return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(dict(logs)).items()}

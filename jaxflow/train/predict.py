@@ -1,10 +1,7 @@
 """`Model.predict`: run a model over arrays or a dataset, and join its outputs on the host."""
 
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -12,44 +9,24 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
-from jaxflow.core.padding import Masked
+from jaxflow.core.keys import Seed
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
-from jaxflow.train.callbacks.callback import Hooks
-from jaxflow.train.model.staleness import capture
-from jaxflow.train.scoring.weights import count_rows, leading_sizes
-
-
-class _Inference:
-    """The compiled call of one kind of model, with the variables that its functions read."""
-
-    def __init__(self, model: Any) -> None:
-        self.captured = capture(model._user_functions())
-        self.call = jax.jit(self._call)
-
-    def _call(self, model: Any, x: Any) -> Any:
-        self.captured.check("The model")
-        with self.captured.running():
-            return model(x)
-
-
-@functools.lru_cache(64)
-def _kept(kind: Any) -> list[_Inference]:
-    return []
-
-
-def _inference(model: Any) -> _Inference:
-    """What was compiled for such a model, unless a variable has changed since: `model(x)` would see that."""
-    kept = _kept(jax.tree.structure(model))
-    if not kept or kept[0].captured.changed():
-        kept[:] = [_Inference(model)]
-    return kept[0]
+from jaxflow.train.aliases import Array, Batch, Data, KeyPath, Outputs, PyTree
+from jaxflow.train.hooks import Callback, Hooks, ReadOnlyHost
+from jaxflow.train.scoring.weights import count_rows, leading_sizes, unmasked
 
 
 def predict(
-    model: Any, data: Any, batch_size: int | None, steps: int | None, seed: Any, callbacks: Sequence[Any]
-) -> Any:
-    """See `Model.predict`."""
+    infer: Callable[[PyTree, Batch], Outputs],
+    model: PyTree,
+    data: Data,
+    batch_size: int | None,
+    steps: int | None,
+    seed: Seed,
+    callbacks: Sequence[Callback],
+) -> Outputs:
+    """See `Model.predict`. `infer(model, x)` is the model's compiled call."""
     is_dataset = hasattr(data, "element_spec")
     if is_traced(model if is_dataset else (model, data)):
         raise UsageError("predict returns NumPy arrays, so it cannot run under jit or vmap. Call model(x).")
@@ -61,9 +38,8 @@ def predict(
         batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
 
     model = jax.device_put(model)
-    infer = _inference(model).call
-    parts: list[Any] = []
-    with Hooks(callbacks, _Host(model)) as hooks:
+    parts: list[Outputs] = []
+    with Hooks(callbacks, ReadOnlyHost(model)) as hooks:
         hooks.call("on_predict_begin", {})
         for number, (x, mask) in enumerate(batches):
             hooks.call("on_predict_batch_begin", number, {})
@@ -83,36 +59,21 @@ def predict(
     return joined
 
 
-@dataclass
-class _Host:
-    """What callbacks see during `predict`."""
-
-    model: Any
-    step: int = 0
-    is_leader: bool = True
-
-    def copy_state(self) -> Any:
-        return self.model
-
-    def replace_state(self, state: Any) -> None:
-        raise UsageError("A callback's on_predict hooks cannot change the model, and must return None.")
-
-
-def _dataset_batches(data: Any, batch_size: int | None, steps: int | None, seed: Any) -> Iterator[Any]:
+def _dataset_batches(data: Data, batch_size: int | None, steps: int | None, seed: Seed) -> Iterator[Batch]:
     if steps is None and data._is_endless:
         raise ArgumentError("predict: the dataset is endless. Give steps=, add take(n) or remove repeat().")
     if batch_size is not None:
         data = data.batch(batch_size)
     for batch in (data if steps is None else data.take(steps)).iterate(seed=seed):
-        batch, mask = (batch.data, batch.mask) if isinstance(batch, Masked) else (batch, None)
+        batch, mask = unmasked(batch)
         x = batch[0] if type(batch) is tuple else batch
         if any(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(x)):
             raise DataError("predict reads a dataset of batches, and this has scalars. Give batch_size=.")
         yield _numbers(x), mask
 
 
-def _array_batches(data: Any, batch_size: int) -> Iterator[Any]:
-    data, mask = (data.data, data.mask) if isinstance(data, Masked) else (data, None)
+def _array_batches(data: Data, batch_size: int) -> Iterator[Batch]:
+    data, mask = unmasked(data)
     if any(isinstance(leaf, Ragged) for leaf in jax.tree.leaves(data, lambda node: isinstance(node, list))):
         raise DataError("predict cannot batch a Ragged. Use pad_sequences, or a dataset with padded_batch.")
     arrays = jax.tree.map(np.asarray, (data, mask), is_leaf=lambda node: isinstance(node, list))
@@ -125,14 +86,14 @@ def _array_batches(data: Any, batch_size: int) -> Iterator[Any]:
         yield _numbers(x), real
 
 
-def _numbers(x: Any) -> Any:
-    def convert(path: Any, leaf: Any) -> Any:
+def _numbers(x: Batch) -> Batch:
+    def convert(path: KeyPath, leaf: Array) -> Array:
         return leaf if isinstance(leaf, jax.Array) else narrow(leaf, f"predict: {field_name(path)}")
 
     return jax.tree.map_with_path(convert, x)
 
 
-def _check_rows(outputs: Any, x: Any) -> None:
+def _check_rows(outputs: Outputs, x: Batch) -> None:
     sizes = {(size,) for size in leading_sizes(x)}
     for path, leaf in jax.tree.leaves_with_path(outputs):
         if leaf.shape[:1] not in sizes:
@@ -143,11 +104,11 @@ def _check_rows(outputs: Any, x: Any) -> None:
             )
 
 
-def _real_rows(outputs: Any, mask: np.ndarray) -> Any:
+def _real_rows(outputs: Outputs, mask: np.ndarray) -> Outputs:
     return outputs if mask.all() else jax.tree.map(lambda leaf: np.asarray(leaf)[mask], outputs)
 
 
-def _join(path: Any, *parts: Any) -> np.ndarray:
+def _join(path: KeyPath, *parts: Array) -> np.ndarray:
     shapes = sorted({part.shape[1:] for part in parts})
     if len(shapes) > 1:
         raise DataError(

@@ -1,7 +1,7 @@
 """What training carries from step to step, and what it returns."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,7 +9,24 @@ import numpy as np
 from jaxflow.core.errors import ArgumentError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.keys import Seed
+from jaxflow.train.aliases import Array, Figure, Json, Params, State
 from jaxflow.train.model.model import Model
+
+
+class DataPosition(NamedTuple):
+    """A place in the passes over a dataset."""
+
+    pass_number: int
+    feed: Json  # the feed's state
+    buffer: Array = None  # the bytes of its arrays, if they are not in the JSON
+    recount: bool = False  # whether only the state's count of batches still holds
+
+
+def with_average(model: Model, average: Params) -> Model:
+    """`model` with averaged parameters, in the dtypes of its own."""
+    params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), average, model.params)
+    return model.replace(params=params)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,22 +44,19 @@ class TrainState:
     """
 
     model: Model
-    opt_state: Any
+    opt_state: State
     step: jax.Array
     epoch: jax.Array
     seed: jax.Array
     lr_scale: jax.Array
-    ema: Any = None
+    ema: Params = None
     # Where `steps_per_epoch` left the data. It is outside the pytree, so that it causes no compilation.
-    _position: Any = dataclasses.field(default=None, repr=False, compare=False)
+    _position: DataPosition | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def eval_model(self) -> Model:
         """The model that validation uses: `model`, with the averaged parameters if there are any."""
-        if self.ema is None:
-            return self.model
-        params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), self.ema, self.model.params)
-        return self.model.replace(params=params)
+        return self.model if self.ema is None else with_average(self.model, self.ema)
 
     def replace(self, **changes: Any) -> "TrainState":
         """A copy with these attributes changed."""
@@ -68,10 +82,10 @@ class Run:
         hyperparams: The values that a sweep gave this run.
     """
 
-    state: Any
-    history: dict[str, list[Any]]
-    seed: Any = 0
-    hyperparams: dict[str, Any] = dataclasses.field(default_factory=dict)
+    state: State
+    history: dict[str, list[Figure]]
+    seed: Seed = 0
+    hyperparams: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def model(self) -> Model:

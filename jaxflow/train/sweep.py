@@ -1,38 +1,41 @@
 """`sweep`: many runs as one vectorised program."""
 
+import copy
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, TraceError, UsageError
-from jaxflow.train.callbacks.callback import Callback
-from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint
+from jaxflow.core.keys import Seed
+from jaxflow.train.aliases import Batch, Data, PyTree, State, StepInputs
+from jaxflow.train.checkpoint.checkpoint import as_checkpoint
+from jaxflow.train.hooks import Callback
 from jaxflow.train.model.model import Model
 from jaxflow.train.run.cursor import as_batches
-from jaxflow.train.run.evaluation import Validation, validation
-from jaxflow.train.run.program import shapes_of
-from jaxflow.train.run.stacked import OutOfStep, StackedCursor, StackedProgram, stack, unstack
+from jaxflow.train.run.evaluation import validation
+from jaxflow.train.run.program import advancing
+from jaxflow.train.run.stacked import OutOfStep, StackedFeed, StackedProgram, stack, unstack
+from jaxflow.train.run.steps import TrainerSteps, test_inputs
 from jaxflow.train.run.training import Job, Settings, Training
-from jaxflow.train.scoring.totals import Scores, Totals
-from jaxflow.train.state import Run
-from jaxflow.train.trainer import Trainer, _test_inputs
+from jaxflow.train.scoring.totals import Totals
+from jaxflow.train.state import Run, TrainState
+from jaxflow.train.trainer import Trainer, steps_of
+from jaxflow.train.trees import shapes_of
 
 Make = Callable[..., tuple[Trainer, Model]]
-Point = tuple[int, dict[str, Any]]
+Point = tuple[int, dict[str, float]]  # a run's seed and hyperparameters
 
 
 def sweep(
     make: Make,
-    data: Any,
+    data: Data,
     *,
     seeds: Iterable[int],
     hyperparams: Mapping[str, Iterable[float]] | None = None,
@@ -56,7 +59,8 @@ def sweep(
     >>> min(runs, key=lambda run: run.history["loss"][-1]).hyperparams
     {'rate': 0.3}
     """
-    known = set(inspect.signature(Trainer.fit).parameters) - {"self", "model", "data", "seed"}
+    defaults = Trainer.fit.__kwdefaults__ or {}
+    known = set(defaults) - {"seed"}
     if unknown := sorted(set(fit_arguments) - known):
         raise UsageError(
             f"sweep got {unknown}, but takes seeds= and these arguments of fit: {sorted(known)}."
@@ -66,7 +70,7 @@ def sweep(
     if any(fit_arguments.get(name) for name in ("callbacks", "checkpoint", "mesh")):
         return [_fit_alone(make, data, point, fit_arguments) for point in points]
 
-    together = _Together(make, data, points[0], **fit_arguments)
+    together = _Together(make, data, points[0], defaults | fit_arguments)
     runs = []
     for start in range(0, len(points), size):
         group = points[start : start + size]
@@ -78,7 +82,7 @@ def sweep(
     return runs
 
 
-def _grid(seeds: Any, hyperparams: Mapping[str, Any]) -> list[Point]:
+def _grid(seeds: Iterable[int], hyperparams: Mapping[str, Iterable[float]]) -> list[Point]:
     axes = {}
     for name, values in [("seeds", seeds), *hyperparams.items()]:
         axes[name] = np.asarray(list(values) if isinstance(values, Iterable) else values)
@@ -86,17 +90,17 @@ def _grid(seeds: Any, hyperparams: Mapping[str, Any]) -> list[Point]:
             raise ArgumentError(f"sweep: {name} must be a list of numbers, such as range(4), not {values!r}.")
     numbers = [integer(seed, "A seed", 0) for seed in axes.pop("seeds").tolist()]
     combinations = itertools.product(numbers, *(values.tolist() for values in axes.values()))
-    return [(seed, dict(zip(axes, values, strict=True))) for seed, *values in combinations]
+    return [(int(seed), dict(zip(axes, values, strict=True))) for seed, *values in combinations]
 
 
-def _make(make: Make, seed: Any, hyperparams: dict[str, Any]) -> tuple[Trainer, Model]:
+def _make(make: Make, seed: Seed, hyperparams: dict[str, float]) -> tuple[Trainer, Model]:
     made = make(seed, **hyperparams)
     if not isinstance(made, tuple) or len(made) != 2 or not isinstance(made[0], Trainer):
         raise UsageError(f"sweep: make must return (trainer, model), not {made!r}.")
     return made
 
 
-def _fit_alone(make: Make, data: Any, point: Point, arguments: dict[str, Any]) -> Run:
+def _fit_alone(make: Make, data: Data, point: Point, arguments: dict[str, Any]) -> Run:
     seed, hyperparams = point
     callbacks = arguments.get("callbacks") or ()
     if callable(callbacks):
@@ -108,12 +112,8 @@ def _fit_alone(make: Make, data: Any, point: Point, arguments: dict[str, Any]) -
         )
     if checkpoint := as_checkpoint(arguments.get("checkpoint")):
         name = ",".join(f"{name}={value}" for name, value in {"seed": seed, **hyperparams}.items())
-        checkpoint = Checkpoint(
-            checkpoint.directory / name,
-            checkpoint.every_steps,
-            checkpoint.keep,
-            allow_changes=checkpoint.allow_changes,
-        )
+        checkpoint = copy.copy(checkpoint)
+        checkpoint.directory /= name
     trainer, model = _make(make, seed, hyperparams)
     own: dict[str, Any] = {"seed": seed, "callbacks": callbacks, "checkpoint": checkpoint}
     run = trainer.fit(model, data, **{**arguments, **own})
@@ -123,26 +123,15 @@ def _fit_alone(make: Make, data: Any, point: Point, arguments: dict[str, Any]) -
 class _Together:
     """Trains groups of runs. Its state is the stacked leaves of theirs, since each has its own functions."""
 
-    def __init__(
-        self,
-        make: Make,
-        data: Any,
-        point: Point,
-        batch_size: int | None = None,
-        shuffle: bool = True,
-        validation_data: Any = None,
-        validation_steps: int | None = None,
-        allow_overlap: bool = False,
-        class_weight: Any = None,
-        **settings: Any,
-    ) -> None:
-        trainer, _ = _make(make, *point)
-        self.make, self.settings = make, Settings(**settings)
-        self.batches, self.table = as_batches(data, batch_size, shuffle), trainer._class_weights(class_weight)
-        self.training = StackedProgram(self._train, trainer._metrics, 0)
-        testing = StackedProgram(self._test, trainer._metrics, None)
-        self.check = validation(
-            testing, self.batches, validation_data, batch_size, validation_steps, allow_overlap
+    def __init__(self, make: Make, data: Data, point: Point, given: Mapping[str, Any]) -> None:
+        steps = steps_of(_make(make, *point)[0])
+        self.make, self.settings = make, Settings.among(given)
+        self.batches = as_batches(data, given["batch_size"], given["shuffle"])
+        self.table = steps.class_weights(given["class_weight"])
+        self.training = StackedProgram(jax.vmap(self._train), steps.metrics)
+        testing = StackedProgram(jax.vmap(self._test, (0, 0, None, 0)), steps.metrics)
+        self.validation = validation(
+            testing, lambda stepper: (stepper.inputs, stepper.state), self.batches, given
         )
 
     def fit(self, points: list[Point]) -> list[Run]:
@@ -158,10 +147,10 @@ class _Together:
         grid = jax.tree.map(lambda *values: narrow(values, "sweep: a seed or hyperparameter"), *points)
         job = Job(
             self.training,
-            fixed=lambda seed, epoch: grid,
-            validation=Validation(self.check, lambda leaves: (grid, leaves)) if self.check else None,
+            step_inputs=lambda seed, epoch: grid,
+            validation=self.validation,
             params=lambda leaves: structures[0].unflatten(leaves).model.params,
-            cursor=functools.partial(StackedCursor, seeds),
+            make_feed=functools.partial(StackedFeed, seeds),
         )
         leaves = stack(leaves)
         training = Training(job, leaves, self.batches, self.settings)
@@ -171,30 +160,27 @@ class _Together:
         runs = []
         for lane, (structure, own) in enumerate(zip(structures, unstack(whole.state), strict=True)):
             history = {name: [values[lane] for values in epochs] for name, epochs in whole.history.items()}
-            position = training.position and {
-                **training.position,
-                "feed": training.position["feed"][seeds[lane]],
-            }
+            position = training.position
+            position = position and position._replace(feed=position.feed[seeds[lane]])
             state = structure.unflatten(own).replace(epoch=epoch, _position=position)
             runs.append(Run(state, history, *points[lane]))
         return runs
 
-    def _rebuild(self, point: Point, leaves: list[Any]) -> tuple[Trainer, Any]:
+    def _rebuild(self, point: Point, leaves: State) -> tuple[TrainerSteps, TrainState]:
         try:
             trainer, model = _make(self.make, *point)
-            return trainer, jax.tree.structure(trainer.init(model)).unflatten(leaves)
+            return steps_of(trainer), jax.tree.structure(trainer.init(model)).unflatten(leaves)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError) as error:
             raise TraceError(
                 "sweep calls make with a traced seed and hyperparameters, so they cannot set a size or "
                 f"steer a Python `if`. Loop over such choices around the sweep.\n{error}"
             ) from error
 
-    def _train(self, leaves: Any, totals: Any, batch: Any, point: Point) -> tuple[Any, Totals, Scores]:
-        trainer, state = self._rebuild(point, leaves)
-        table = None if self.table is None else jnp.asarray(self.table)
-        state, totals, scores = trainer._training.afresh().advance(state, totals, batch, table)
+    def _train(self, leaves: State, totals: Totals | None, batch: Batch, point: Point) -> PyTree:
+        steps, state = self._rebuild(point, leaves)
+        state, totals, scores = advancing(steps.train, steps.metrics)(state, totals, batch, self.table)
         return jax.tree.leaves(state), totals, scores
 
-    def _test(self, nothing: Any, totals: Any, batch: Any, fixed: Any) -> tuple[Any, Totals, Scores]:
-        trainer, state = self._rebuild(*fixed)
-        return trainer._testing.afresh().advance(nothing, totals, batch, _test_inputs(state))
+    def _test(self, nothing: State, totals: Totals | None, batch: Batch, inputs: StepInputs) -> PyTree:
+        steps, state = self._rebuild(*inputs)
+        return advancing(steps.test, steps.metrics)(nothing, totals, batch, test_inputs(state))

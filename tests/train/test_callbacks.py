@@ -6,7 +6,8 @@ import optax
 import pytest
 
 import jaxflow as jf
-from jaxflow.train.run.stepper import Stepper
+from jaxflow.data.readers.feed import Feed
+from jaxflow.train.hooks import Hooks
 from tests.train.cases import (
     assert_close,
     assert_same_bits,
@@ -74,8 +75,8 @@ def test_a_batch_hook_gets_every_step_and_changes_no_bit():
 
 
 def test_other_hooks_leave_the_chunks_whole(monkeypatch, tmp_path):
-    looks, inspect = [], Stepper._inspect
-    monkeypatch.setattr(Stepper, "_inspect", lambda *arguments: looks.append(inspect(*arguments)))
+    looks, next_chunk = [], Feed.next
+    monkeypatch.setattr(Feed, "next", lambda feed, limit: looks.append(limit) or next_chunk(feed, limit))
     quiet = [
         callbacks.EarlyStopping("loss"),
         callbacks.TerminateOnNaN(),
@@ -172,7 +173,7 @@ def test_tensorboard_reads_its_log(tmp_path):
     run = fit(callbacks.TensorBoard(tmp_path, update_freq=2), epochs=2, validation_data=blobs(8))
     assert scalars("validation", "epoch_loss") == pytest.approx(dict(enumerate(run.history["val_loss"])))
     assert list(scalars("train", "batch_loss")) == [2, 4, 6]
-    assert not callbacks.TensorBoard(tmp_path)._wants("on_train_batch_end")
+    assert not Hooks([callbacks.TensorBoard(tmp_path)], None).wants_steps("train")
 
 
 class Returns(callbacks.Callback):

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import jaxflow as jf
-from jaxflow.train.checkpoint import checkpoint as checkpoint_module
+from jaxflow.train.checkpoint import folder as folder_module
 from tests.train.cases import (
     Crash,
     CrashAt,
@@ -197,7 +197,7 @@ def test_a_full_disk_is_an_error_and_harms_nothing(saved, monkeypatch):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
-    second_epoch, save = threading.Event(), checkpoint_module.save_arrays
+    second_epoch, save = threading.Event(), folder_module.save_arrays
 
     def slow_save(*arguments):
         assert second_epoch.wait(30)
@@ -208,7 +208,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
             if epoch == 1:
                 second_epoch.set()
 
-    monkeypatch.setattr(checkpoint_module, "save_arrays", slow_save)
+    monkeypatch.setattr(folder_module, "save_arrays", slow_save)
     TRAINER.fit(noisy_model(), DATA, epochs=2, checkpoint=tmp_path, callbacks=[Release()], verbose=0)
     first = safetensors.numpy.load_file(tmp_path / "step-000000005-epoch-0001.safetensors")
     assert_same_bits(first["state.model.params['w']"], fit(None, epochs=1).state.model.params["w"])

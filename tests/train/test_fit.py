@@ -10,6 +10,7 @@ import pytest
 import jaxflow as jf
 from jaxflow.data.readers.feed import Feed
 from jaxflow.train.run.program import Mode
+from jaxflow.train.trainer import steps_of
 from tests.train.cases import (
     assert_close,
     assert_same_bits,
@@ -231,7 +232,8 @@ def test_a_convolution_on_cpu_runs_without_a_loop_and_gives_the_plain_updates():
         (run.model, "gpu", True),
         (linear_model(), "cpu", True),
     ]:
-        assert trainer._training.outline(trainer.init(model), blobs(8), None, platform).looped == looped
+        plan = steps_of(trainer).training.plan(trainer.init(model), blobs(8), None, platform)
+        assert plan.looped == looped
 
 
 @pytest.mark.parametrize("data", [DATA, blobs()], ids=["dataset", "arrays"])
@@ -266,14 +268,14 @@ def test_fit_makes_no_implicit_transfer(mesh, tmp_path):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_pipeline_and_step_lower_for_accelerators(platform):
-    state, program = TRAINER.init(noisy_model()), TRAINER._training
+    state, program = TRAINER.init(noisy_model()), steps_of(TRAINER).training
     with Feed(DATA, seed=0, epoch=0, steps=4) as feed:
         batches = feed.next(4).batches
-    totals = program.outline(state, program.batch_shapes(batches), None, platform).totals
-    leaves, structure = jax.tree.flatten((state, totals, None, batches, np.array([0, 4], np.int32)))
+    totals = program.plan(state, program.batch_shapes(batches), None, platform).totals
+    leaves, structure = jax.tree.flatten((state, totals, None, None, batches, np.array([0, 4], np.int32)))
 
     def chunk(*leaves):
-        return jax.tree.leaves(program._run(Mode(True, False, True, None), *structure.unflatten(leaves)))
+        return jax.tree.leaves(program.run(Mode(True, False, True, None), *structure.unflatten(leaves)))
 
     text = jax.export.export(jax.jit(chunk), platforms=[platform])(*leaves).mlir_module()
     assert "stablehlo.while" in text

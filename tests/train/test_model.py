@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,3 +100,8 @@ def test_predict_calls_the_hooks_in_order():
 
     DOUBLE.predict(X, callbacks=[Record()])
     assert calls == [2, 0, (32, 2), 1, (3, 2), "end"]
+
+
+def test_a_pickled_model_finds_its_classes_where_the_first_release_had_them():
+    pickled = pickle.dumps(jf.Model(np.multiply, 2.0), protocol=2)
+    assert pickle.loads(pickled.replace(b"train.model.model", b"train.model"))(3.0) == 6.0

@@ -1,8 +1,8 @@
 """Callbacks for `fit`, `evaluate`, `predict` and `loop`, with Keras's names and hooks."""
 
-from jaxflow.train.callbacks.callback import Callback
 from jaxflow.train.callbacks.loggers import CSVLogger, TensorBoard
 from jaxflow.train.callbacks.monitors import EarlyStopping, ModelCheckpoint, ReduceLROnPlateau, TerminateOnNaN
+from jaxflow.train.hooks import Callback
 
 __all__ = [
     "CSVLogger",

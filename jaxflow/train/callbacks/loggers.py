@@ -10,7 +10,8 @@ import numpy as np
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, atomic_write, file_errors
-from jaxflow.train.callbacks.callback import Callback, Logs
+from jaxflow.train.aliases import Figure, Json, Logs, PyTree
+from jaxflow.train.hooks import Callback
 
 
 class CSVLogger(Callback):
@@ -53,14 +54,14 @@ class CSVLogger(Callback):
         with atomic_write(self.path) as file:
             file.write(text.getvalue().encode())
 
-    def get_state(self) -> Any:
+    def get_state(self) -> PyTree:
         return self._rows
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: Json) -> None:
         self._rows = state
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: Figure) -> Figure:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 

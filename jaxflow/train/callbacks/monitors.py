@@ -3,18 +3,19 @@
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, StateError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.storage import load_arrays, require_storable, save_arrays
-from jaxflow.train.callbacks.callback import Callback, Figures, Logs
-from jaxflow.train.checkpoint.leaves import by_name, from_named, named_leaves, outline_difference, outline_of
+from jaxflow.train.aliases import Array, Logs, PyTree, Ranks, State
+from jaxflow.train.checkpoint.leaves import by_name, named_leaves, signature_of, with_weights
+from jaxflow.train.hooks import Callback, Figures
 from jaxflow.train.state import TrainState
+from jaxflow.train.trees import whole
 
 WEIGHTS_VERSION = 1
 _BETTER = {
@@ -26,6 +27,10 @@ _BETTER = {
 class _Monitor(Callback):
     """Tracks the best value of one figure, and the epochs since it improved."""
 
+    best: float
+    best_epoch: int | None
+    wait: int
+
     def __init__(self, monitor: str, mode: str, min_delta: float) -> None:
         if mode == "auto":
             words = set(monitor.lower().split("_"))
@@ -35,27 +40,26 @@ class _Monitor(Callback):
                 f'{type(self).__name__} must know which way {monitor!r} improves: give mode="min" or "max".'
             )
         self.monitor, self.mode, self.min_delta = monitor, mode, abs(min_delta)
-        self._reset()
+        vars(self).update(self._first_state())
 
     def on_train_begin(self, logs: Logs) -> None:
-        self._reset()
+        vars(self).update(self._first_state())
 
-    def get_state(self) -> Any:
-        return {"best": self.best, "best_epoch": self.best_epoch, "wait": self.wait}
+    def get_state(self) -> PyTree:
+        return {name: getattr(self, name) for name in self._first_state()}
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: PyTree) -> None:
         vars(self).update(state)
 
-    def _reset(self) -> None:
-        self.best = math.inf if self.mode == "min" else -math.inf
-        self.best_epoch: int | None = None
-        self.wait = 0
+    def _first_state(self) -> dict[str, object]:
+        """The attributes that change during a run, as it starts."""
+        return {"best": math.inf if self.mode == "min" else -math.inf, "best_epoch": None, "wait": 0}
 
     def _rehearse(self, figures: Figures) -> None:
         if not figures.may_gain(self.monitor):
             self._check(figures.ranks)
 
-    def _check(self, ranks: dict[str, int]) -> None:
+    def _check(self, ranks: Ranks) -> None:
         if ranks.get(self.monitor) != 0:
             lacks_validation = self.monitor not in ranks and self.monitor.removeprefix("val_") in ranks
             hint = " Give fit validation_data=." if lacks_validation else ""
@@ -82,7 +86,7 @@ class EarlyStopping(_Monitor):
     """
 
     stopped_epoch: int | None
-    _weights: list[Any] | None
+    _weights: list[Array] | None
 
     def __init__(
         self,
@@ -108,7 +112,7 @@ class EarlyStopping(_Monitor):
         elif self.wait >= self.patience:
             self.stop_training, self.stopped_epoch = True, epoch
 
-    def on_train_end(self, logs: Logs) -> Any:
+    def on_train_end(self, logs: Logs) -> State:
         if self._weights is None:
             return None
         state = self.state
@@ -119,19 +123,15 @@ class EarlyStopping(_Monitor):
         best = structure.unflatten(weights)
         return state.replace(model=best[0], ema=best[1]) if isinstance(state, TrainState) else best
 
-    def get_state(self) -> Any:
-        return super().get_state() | {"stopped_epoch": self.stopped_epoch, "_weights": self._weights}
-
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: PyTree) -> None:
         super().set_state(state)
         self.stop_training = self.stopped_epoch is not None and self.wait >= self.patience
 
-    def _reset(self) -> None:
-        super()._reset()
-        self.stopped_epoch = self._weights = None
+    def _first_state(self) -> dict[str, object]:
+        return super()._first_state() | {"stopped_epoch": None, "_weights": None}
 
 
-def _weights(state: Any) -> Any:
+def _weights(state: State) -> PyTree:
     return (state.model, state.ema) if isinstance(state, TrainState) else state
 
 
@@ -166,9 +166,9 @@ class ReduceLROnPlateau(_Monitor):
             raise UsageError(
                 "ReduceLROnPlateau needs a Trainer's state. Use optax.contrib.reduce_on_plateau."
             )
-        self._reset()
+        super().on_train_begin(logs)
 
-    def on_epoch_end(self, epoch: int, logs: Logs) -> Any:
+    def on_epoch_end(self, epoch: int, logs: Logs) -> State:
         state = self.state
         logs["lr_scale"] = scale = float(jax.device_get(state.lr_scale))
         self.cooling = max(self.cooling - 1, 0)
@@ -179,12 +179,8 @@ class ReduceLROnPlateau(_Monitor):
             return state.replace(lr_scale=np.float32(max(scale * self.factor, self.min_scale)))
         return None
 
-    def get_state(self) -> Any:
-        return super().get_state() | {"cooling": self.cooling}
-
-    def _reset(self) -> None:
-        super()._reset()
-        self.cooling = 0
+    def _first_state(self) -> dict[str, object]:
+        return super()._first_state() | {"cooling": 0}
 
     def _rehearse(self, figures: Figures) -> None:
         figures.ranks["lr_scale"] = 0
@@ -219,20 +215,18 @@ class ModelCheckpoint(_Monitor):
         if self.save_best_only and not self._improves(epoch, logs):
             return
         path, model = self._path(epoch, logs), self.model
-        arrays = jax.device_get(named_leaves(model, "model"))
+        arrays = jax.device_get(whole(named_leaves(model, "model")))
         if self._attached().is_leader:
             with file_errors(path, "write"):
                 path.parent.mkdir(parents=True, exist_ok=True)
-            info = {"epoch": epoch + 1, "outline": outline_of(model, "model")}
+            info = {"epoch": epoch + 1, "outline": signature_of(model, "model")}
             save_arrays(path, "weights", WEIGHTS_VERSION, info, arrays)
 
     @staticmethod
-    def load(filepath: PathLike, model: Any) -> Any:
+    def load(filepath: PathLike, model: PyTree) -> PyTree:
         """`model`, which must be built like the one that was saved, with the weights in `filepath`."""
         stored = load_arrays(filepath, "weights", WEIGHTS_VERSION)
-        if difference := outline_difference(stored.info["outline"], outline_of(model, "model")):
-            raise StateError(f"{filepath} holds the weights of another model: {difference}")
-        return jax.device_put(from_named(model, stored.arrays, "model"))
+        return jax.device_put(with_weights(model, "model", stored.info["outline"], stored.arrays, filepath))
 
     def _path(self, epoch: int, logs: Logs) -> Path:
         try:

@@ -1,26 +1,20 @@
-"""A folder of checkpoints: finding the newest sound one, and writing new ones in the background."""
+"""`Checkpoint`: where a run is saved, and how often."""
 
-import contextlib
-import re
-import warnings
 from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, FormatError, MissingFileError, StateError, UsageError
-from jaxflow.core.files import PathLike, file_errors, refuse_url
-from jaxflow.core.locks import locked
-from jaxflow.core.storage import NewerFormatError, Stored, load_arrays, save_arrays
-from jaxflow.train.checkpoint.leaves import from_named, outline_difference, outline_of
+from jaxflow.core.errors import ArgumentError, MissingFileError, UsageError
+from jaxflow.core.files import PathLike, refuse_url
+from jaxflow.train.checkpoint.backend import Backend
+from jaxflow.train.checkpoint.folder import SafetensorsFolder
+from jaxflow.train.checkpoint.leaves import from_named, with_weights
 from jaxflow.train.model.model import Model
+from jaxflow.train.state import with_average
 
-VERSION = 2
 CHANGES = ("data", "optimizer", "seed", "step")
-_NAME = re.compile(r"step-(\d+)-epoch-(\d+)\.safetensors")
 
 
 class Checkpoint:
@@ -55,23 +49,19 @@ class Checkpoint:
         """`model` with the newest saved weights (the averaged ones, with `ema`), for use outside `fit`."""
         if not isinstance(model, Model):
             raise UsageError(f"load takes a Model built like the one that was trained, not {model!r}.")
-        found = newest(self.directory)
-        if found is None:
+        snapshot = backend_of(self).latest()
+        if snapshot is None:
             raise MissingFileError(f"There is no checkpoint in {self.directory}.")
-        path, stored = found
-        saved = {k: v for k, v in stored.info["model"].items() if k.startswith("state.model")}
-        if difference := outline_difference(saved, outline_of(model, "state.model")):
-            raise StateError(f"{path} holds the weights of another model: {difference}")
-        model = from_named(model, stored.arrays, "state.model")
-        averaged = from_named(model.params, stored.arrays, "state.ema")
-        params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), averaged, model.params)
-        return jax.device_put(model.replace(params=params))
+        saved = {k: v for k, v in snapshot.info["model"].items() if k.startswith("state.model")}
+        model = with_weights(model, "state.model", saved, snapshot.arrays, snapshot.source)
+        averaged = from_named(model.params, snapshot.arrays, "state.ema")
+        return jax.device_put(with_average(model, averaged))
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.directory)!r}, every_steps={self.every_steps}, keep={self.keep})"
 
 
-def as_checkpoint(value: Any) -> Checkpoint | None:
+def as_checkpoint(value: object) -> Checkpoint | None:
     """`fit`'s argument, which may be just the folder."""
     if isinstance(value, str | Path):
         return Checkpoint(value)
@@ -80,81 +70,6 @@ def as_checkpoint(value: Any) -> Checkpoint | None:
     return value
 
 
-def newest(directory: Path) -> tuple[Path, Stored] | None:
-    """The newest checkpoint that is not damaged, or None if there are none at all."""
-    failures = []
-    for path in reversed(_listing(directory)):
-        try:
-            stored = load_arrays(path, "checkpoint", VERSION)
-        except NewerFormatError:
-            raise
-        except FormatError as error:
-            failures.append(str(error))
-            continue
-        if failures:
-            warnings.warn(f"{' '.join(failures)} Falling back to {path.name}.", stacklevel=2)
-        return path, stored
-    if failures:
-        raise FormatError(
-            f"{' '.join(failures)} No earlier checkpoint is left; to start afresh, remove them."
-        )
-    return None
-
-
-class Writer:
-    """Writes one checkpoint at a time on a thread of its own. A failure is raised by a later call.
-
-    It holds the folder until it is closed. If another already does, `has_folder` is False.
-    """
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.directory, self.keep = checkpoint.directory, checkpoint.keep
-        self._lock, self.has_folder = contextlib.ExitStack(), False
-        with file_errors(self.directory, "write to"), contextlib.suppress(BlockingIOError):
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._lock.enter_context(locked(self.directory))
-            self.has_folder = True
-        self._thread = ThreadPoolExecutor(1, "jaxflow-checkpoint")
-        self._pending: Future[None] | None = None
-
-    def clear_partials(self) -> None:
-        """Remove what a killed run was writing."""
-        with file_errors(self.directory, "write to"):
-            for partial in self.directory.glob(".step-*.partial"):
-                partial.unlink(missing_ok=True)
-
-    def write(self, step: int, epoch: int, info: Any, arrays: dict[str, Any]) -> None:
-        """Start writing. The arguments must not change or be donated afterwards."""
-        self.wait()
-        path = self.directory / f"step-{step:09d}-epoch-{epoch:04d}.safetensors"
-        self._pending = self._thread.submit(self._write, path, info, arrays)
-
-    def poll(self) -> None:
-        if self._pending is not None and self._pending.done():
-            self.wait()
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
-
-    def close(self) -> None:
-        with self._lock:
-            self._thread.shutdown()
-
-    def _write(self, path: Path, info: Any, arrays: dict[str, Any]) -> None:
-        save_arrays(path, "checkpoint", VERSION, info, jax.device_get(arrays))
-        if self.keep is not None:
-            # Files that sort after this one are damaged, and must not push out sound ones.
-            paths = _listing(self.directory)
-            for old in paths[: paths.index(path) + 1][: -self.keep]:
-                with file_errors(old, "remove"):
-                    old.unlink(missing_ok=True)
-
-
-def _listing(directory: Path) -> list[Path]:
-    """The checkpoints in a folder, oldest first."""
-    with file_errors(directory):
-        paths = list(directory.iterdir()) if directory.exists() else []
-    found = [(int(match[2]), int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))]
-    return [path for *_, path in sorted(found)]
+def backend_of(checkpoint: Checkpoint, is_leader: bool = True) -> Backend:
+    """What keeps the files of `checkpoint`."""
+    return SafetensorsFolder(checkpoint.directory, checkpoint.keep, is_leader)

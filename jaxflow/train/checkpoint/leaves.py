@@ -1,28 +1,28 @@
 """Pytrees as named arrays and JSON, which is how they are stored."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxflow.core.errors import UsageError
-from jaxflow.train.run.placement import is_key, whole
+from jaxflow.core.errors import StateError, UsageError
+from jaxflow.train.aliases import Array, Json, KeyPath, PyTree
+from jaxflow.train.trees import is_key
 
 
-def by_name(tree: Any, prefix: str) -> dict[str, Any]:
+def by_name(tree: PyTree, prefix: str) -> dict[str, Array]:
     return {prefix + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def named_leaves(tree: Any, prefix: str) -> dict[str, Any]:
-    """Each leaf under its path, with keys as their words. Every process must call this."""
-    return whole({k: jax.random.key_data(v) if is_key(v) else v for k, v in by_name(tree, prefix).items()})
+def named_leaves(tree: PyTree, prefix: str) -> dict[str, Array]:
+    """Each leaf under its path, with keys as their words."""
+    return {k: jax.random.key_data(v) if is_key(v) else v for k, v in by_name(tree, prefix).items()}
 
 
-def from_named(template: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any:
+def from_named(template: PyTree, arrays: Mapping[str, np.ndarray], prefix: str) -> PyTree:
     """The inverse of `named_leaves`. Leaves that `arrays` lacks, or has in another shape, are kept."""
 
-    def fill(path: Any, leaf: Any) -> Any:
+    def fill(path: KeyPath, leaf: Array) -> Array:
         array = arrays.get(prefix + jax.tree_util.keystr(path))
         if array is not None and is_key(leaf):
             return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(leaf))
@@ -31,20 +31,27 @@ def from_named(template: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> 
     return jax.tree.map_with_path(fill, template)
 
 
-def outline_of(tree: Any, prefix: str) -> dict[str, str]:
+def signature_of(tree: PyTree, prefix: str) -> dict[str, str]:
     """The dtype and shape of each leaf."""
     types = {name: jax.typeof(leaf) for name, leaf in by_name(tree, prefix).items()}
     return {name: f"{kind.dtype}{list(kind.shape)}" for name, kind in types.items()}
 
 
-def outline_difference(saved: Mapping[str, str], current: Mapping[str, str]) -> str | None:
+def signature_difference(saved: Mapping[str, str], current: Mapping[str, str]) -> str | None:
     for name in {**saved, **current}:
         if saved.get(name) != current.get(name):
             return f"{name} was {saved.get(name, 'absent')}, and is now {current.get(name, 'absent')}."
     return None
 
 
-def encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
+def with_weights(model: PyTree, prefix: str, saved: Json, arrays: dict[str, Array], source: object) -> PyTree:
+    """`model` with the `arrays` that were read from `source`, if their `saved` signature is its own."""
+    if difference := signature_difference(saved, signature_of(model, prefix)):
+        raise StateError(f"{source} holds the weights of another model: {difference}")
+    return from_named(model, arrays, prefix)
+
+
+def encode(value: PyTree, name: str, arrays: dict[str, Array]) -> Json:
     """`value` as JSON, with its arrays moved into `arrays`. The result shares nothing that can change."""
     if isinstance(value, np.generic) or value is None or isinstance(value, str | int | float):
         return value.item() if isinstance(value, np.generic) else value
@@ -54,7 +61,7 @@ def encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
             "impl": str(jax.random.key_impl(value)),
         }
     if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind not in "OUSTMm":
-        arrays[name] = value.copy() if isinstance(value, np.ndarray) else whole(value)
+        arrays[name] = value.copy() if isinstance(value, np.ndarray) else value
         return {"array": name}
     if type(value) in (list, tuple):
         items = [encode(item, f"{name}[{number}]", arrays) for number, item in enumerate(value)]
@@ -67,7 +74,7 @@ def encode(value: Any, name: str, arrays: dict[str, Any]) -> Any:
     )
 
 
-def decode(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def decode(value: Json, arrays: Mapping[str, np.ndarray]) -> PyTree:
     """The inverse of `encode`."""
     match value:
         case list():

@@ -1,16 +1,17 @@
 """The area under the ROC curve, from histograms of the scores."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
-from jaxflow.train.metrics.labels import ClassMetric, Counts, Examples, histogram
-from jaxflow.train.metrics.metric import accumulate, ratio
+from jaxflow.train.aliases import Array, Figure, Sum
+from jaxflow.train.metrics.labels import ClassMetric, Counts, Examples
+from jaxflow.train.metrics.metric import accumulate
 from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.sums import ratio
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class AUC(ClassMetric):
     def __post_init__(self) -> None:
         integer(self.num_bins, "num_bins", 2)
 
-    def error_bound(self, state: Counts) -> Any:
+    def error_bound(self, state: Counts) -> Figure:
         """The most by which `result(state)` can differ from the exact area."""
         negative, positive = self._counts(state)
         return ratio((negative * positive).sum() / 2, negative.sum() * positive.sum())
@@ -36,7 +37,7 @@ class AUC(ClassMetric):
     def _shape(self) -> tuple[int, ...]:
         return (2, self.num_bins)
 
-    def _count(self, total: Any, examples: Examples) -> jax.Array:
+    def _count(self, total: Sum, examples: Examples) -> jax.Array:
         if examples.classes != 2:
             raise DataError(
                 f"AUC is for two classes, but the outputs score {examples.classes}. Give it the score of "
@@ -51,12 +52,8 @@ class AUC(ClassMetric):
         weight = jnp.where(jnp.isnan(z) & (examples.weight != 0), jnp.nan, examples.weight)
         squashed = jnp.nan_to_num(jnp.sign(z) * (1 - 1 / (1 + jnp.abs(z))))
         bins = jnp.minimum(((squashed + 1) * (self.num_bins / 2)).astype(jnp.int32), self.num_bins - 1)
+        return accumulate(total, self._histogram, examples.labels * self.num_bins + bins, weight)
 
-        def count(cells: jax.Array, weight: jax.Array) -> jax.Array:
-            return histogram(2 * self.num_bins, cells, weight).reshape(self._shape())
-
-        return accumulate(total, count, examples.labels * self.num_bins + bins, weight)
-
-    def _figure(self, counts: Any) -> Any:
+    def _figure(self, counts: Array) -> Figure:
         negative, positive = counts
         return ratio((positive * (negative.cumsum() - negative / 2)).sum(), negative.sum() * positive.sum())

@@ -2,15 +2,16 @@
 
 import abc
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.train.aliases import Array, Figure, Sum
 from jaxflow.train.metrics.labels import ClassMetric, Examples, histogram
-from jaxflow.train.metrics.metric import accumulate, namespace, ratio, weighted_sum
+from jaxflow.train.metrics.metric import accumulate, weighted_sum
+from jaxflow.train.scoring.sums import namespace, ratio
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,10 @@ class _HitRate(ClassMetric):
     def _shape(self) -> tuple[int, ...]:
         return (2,)
 
-    def _count(self, total: Any, examples: Examples) -> jax.Array:
+    def _count(self, total: Sum, examples: Examples) -> jax.Array:
         return accumulate(total, weighted_sum, self._hits(examples), examples.weight)
 
-    def _figure(self, counts: Any) -> Any:
+    def _figure(self, counts: Array) -> Figure:
         return ratio(*counts)
 
 
@@ -68,7 +69,7 @@ class TopKAccuracy(_HitRate):
         return jnp.where(classes < labels, scores >= own, scores > own).sum(-1) < self.k
 
 
-def _check_classes(metric: Any, examples: Examples) -> None:
+def _check_classes(metric: "ConfusionMatrix | _PerClass", examples: Examples) -> None:
     if examples.classes != metric.num_classes:
         name = type(metric).__name__
         raise DataError(
@@ -90,16 +91,12 @@ class ConfusionMatrix(ClassMetric):
     def _shape(self) -> tuple[int, ...]:
         return (self.num_classes, self.num_classes)
 
-    def _count(self, total: Any, examples: Examples) -> jax.Array:
+    def _count(self, total: Sum, examples: Examples) -> jax.Array:
         _check_classes(self, examples)
-
-        def count(cells: jax.Array, weight: jax.Array) -> jax.Array:
-            return histogram(self.num_classes**2, cells, weight).reshape(self._shape())
-
         cells = examples.labels * self.num_classes + examples.predicted(self.threshold)
-        return accumulate(total, count, cells, examples.weight)
+        return accumulate(total, self._histogram, cells, examples.weight)
 
-    def _figure(self, counts: Any) -> Any:
+    def _figure(self, counts: Array) -> Figure:
         return counts
 
 
@@ -117,12 +114,12 @@ class _PerClass(ClassMetric):
             )
 
     @abc.abstractmethod
-    def _divisor(self, predicted: Any, actual: Any) -> Any: ...
+    def _divisor(self, predicted: Array, actual: Array) -> Array: ...
 
     def _shape(self) -> tuple[int, ...]:
         return (3, self.num_classes)
 
-    def _count(self, total: Any, examples: Examples) -> jax.Array:
+    def _count(self, total: Sum, examples: Examples) -> jax.Array:
         _check_classes(self, examples)
 
         def count(predicted: jax.Array, labels: jax.Array, weight: jax.Array) -> jax.Array:
@@ -131,7 +128,7 @@ class _PerClass(ClassMetric):
 
         return accumulate(total, count, examples.predicted(self.threshold), examples.labels, examples.weight)
 
-    def _figure(self, counts: Any) -> Any:
+    def _figure(self, counts: Array) -> Figure:
         hits, predicted, actual = counts
         divisor = self._divisor(predicted, actual)
         if self.average == "micro":
@@ -155,7 +152,7 @@ class Precision(_PerClass):
     "micro" pools their counts, and `None` gives one figure a class. `threshold` is as in `Accuracy`.
     """
 
-    def _divisor(self, predicted: Any, actual: Any) -> Any:
+    def _divisor(self, predicted: Array, actual: Array) -> Array:
         return predicted
 
 
@@ -163,7 +160,7 @@ class Precision(_PerClass):
 class Recall(_PerClass):
     """The share of a class's examples that are found. It takes the arguments of `Precision`."""
 
-    def _divisor(self, predicted: Any, actual: Any) -> Any:
+    def _divisor(self, predicted: Array, actual: Array) -> Array:
         return actual
 
 
@@ -171,5 +168,5 @@ class Recall(_PerClass):
 class F1Score(_PerClass):
     """The harmonic mean of a class's precision and recall. It takes the arguments of `Precision`."""
 
-    def _divisor(self, predicted: Any, actual: Any) -> Any:
+    def _divisor(self, predicted: Array, actual: Array) -> Array:
         return (predicted + actual) / 2

@@ -1,14 +1,17 @@
 """Reading outputs and targets as classes, and reporting labels that are not classes."""
 
 import abc
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.errors import DataError
+from jaxflow.train.aliases import Array, Figure, Outputs, Sum, Targets, Weight
 from jaxflow.train.metrics.metric import Metric
 from jaxflow.train.scoring import sums
 
@@ -20,8 +23,8 @@ _UNREADABLE = np.finfo(np.float32).max
 class Counts(NamedTuple):
     """The state of a classification metric."""
 
-    total: Any
-    bad_label: Any
+    total: Sum
+    bad_label: Array
 
 
 class Examples(NamedTuple):
@@ -32,7 +35,6 @@ class Examples(NamedTuple):
     labels: jax.Array
     weight: jax.Array
     bad_label: jax.Array
-    valid: jax.Array
 
     @property
     def classes(self) -> int:
@@ -47,16 +49,18 @@ class Examples(NamedTuple):
 class ClassMetric(Metric):
     """A metric computed from weighted counts of classes."""
 
+    _skips_bad_labels: bool = field(default=False, init=False, repr=False)
+
     @abc.abstractmethod
     def _shape(self) -> tuple[int, ...]:
         """The shape of the counts."""
 
     @abc.abstractmethod
-    def _count(self, total: Any, examples: Examples) -> jax.Array:
+    def _count(self, total: Sum, examples: Examples) -> jax.Array:
         """`total` with these examples counted."""
 
     @abc.abstractmethod
-    def _figure(self, counts: Any) -> Any:
+    def _figure(self, counts: Array) -> Figure:
         """The result, from the counts."""
 
     def _rank(self) -> int:
@@ -65,17 +69,21 @@ class ClassMetric(Metric):
     def init(self) -> Counts:
         return Counts(sums.zeros(self._shape()), jax.device_put(_NO_LABEL))
 
-    def update(self, state: Counts, outputs: Any, targets: Any, weight: Any = None) -> Counts:
+    def update(self, state: Counts, outputs: Outputs, targets: Targets, weight: Weight = None) -> Counts:
         examples = self._examples(*self._arrays(outputs, targets, weight))
         return Counts(self._count(state.total, examples), jnp.maximum(state.bad_label, examples.bad_label))
 
     def merge(self, a: Counts, b: Counts) -> Counts:
         return Counts(sums.merge(a.total, b.total), jnp.maximum(a.bad_label, b.bad_label))
 
-    def result(self, state: Counts) -> Any:
+    def result(self, state: Counts) -> Figure:
         return self._figure(self._counts(state))
 
-    def _counts(self, state: Counts) -> Any:
+    def _histogram(self, cells: jax.Array, weight: jax.Array) -> jax.Array:
+        """Counts from the number of each example's cell in them."""
+        return histogram(math.prod(self._shape()), cells, weight).reshape(self._shape())
+
+    def _counts(self, state: Counts) -> Array:
         """The counts, which are all NaN if an output was, or if a traced state has a bad label."""
         counts = sums.value(state.total)
         if isinstance(counts, jax.core.Tracer):
@@ -94,7 +102,7 @@ class ClassMetric(Metric):
             )
         return counts + 0 * counts.sum()
 
-    def _examples(self, outputs: jax.Array, targets: jax.Array, weight: Any) -> Examples:
+    def _examples(self, outputs: jax.Array, targets: jax.Array, weight: Weight) -> Examples:
         one_score = outputs.ndim < 2 or outputs.shape[-1] == 1
         binary = one_score or getattr(self, "threshold", None) is not None
         shape = outputs.shape if binary and outputs.shape[1:][-1:] != (1,) else outputs.shape[:-1]
@@ -115,34 +123,21 @@ class ClassMetric(Metric):
             )
         scores = outputs.reshape(shape) if binary else outputs
         weight = self._spread(weight, shape)
+        if self._skips_bad_labels and jnp.issubdtype(targets.dtype, jnp.integer):
+            weight = jnp.where(valid, weight, 0)
         counted = weight != 0
         broken = jnp.isnan(scores) if binary else jnp.isnan(scores).any(-1)
         bad_label = jnp.where(counted & ~valid, given, _NO_LABEL).max(initial=_NO_LABEL)
         weight = jnp.where(counted & broken, jnp.nan, weight)
-        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, bad_label, valid)
+        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, bad_label)
 
 
-@dataclass(frozen=True)
-class SkippingBadLabels:
+def skipping_bad_labels(metric: object) -> object:
     """`metric` over the entries whose labels are classes, for a loss that masks the others itself."""
-
-    metric: ClassMetric
-
-    def init(self) -> Counts:
-        return self.metric.init()
-
-    def update(self, state: Counts, outputs: Any, targets: Any, weight: Any = None) -> Counts:
-        scores, labels, spread = self.metric._arrays(outputs, targets, weight)
-        if jnp.issubdtype(labels.dtype, jnp.integer):
-            examples = self.metric._examples(scores, labels, spread)
-            weight = jnp.where(examples.valid, examples.weight, 0)
-        return self.metric.update(state, outputs, targets, weight)
-
-    def result(self, state: Counts) -> Any:
-        return self.metric.result(state)
-
-    def _rank(self) -> int:
-        return self.metric._rank()
+    if isinstance(metric, ClassMetric):
+        metric = copy.copy(metric)
+        object.__setattr__(metric, "_skips_bad_labels", True)
+    return metric
 
 
 def histogram(size: int, cells: jax.Array, weight: jax.Array) -> jax.Array:

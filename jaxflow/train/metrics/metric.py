@@ -3,7 +3,6 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,11 @@ import numpy as np
 
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.padding import Padded
+from jaxflow.train.aliases import Array, Figure, Outputs, PyTree, State, Sum, Targets, Weight
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.totals import weighted
+from jaxflow.train.scoring.weights import align
+from jaxflow.train.trees import parts_of
 
 
 @dataclass(frozen=True)
@@ -26,42 +28,41 @@ class Metric(abc.ABC):
     output: str | int | None = field(default=None, kw_only=True)
 
     @abc.abstractmethod
-    def init(self) -> Any:
+    def init(self) -> State:
         """The state before any example: a pytree of arrays."""
 
     @abc.abstractmethod
-    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+    def update(self, state: State, outputs: Outputs, targets: Targets, weight: Weight = None) -> State:
         """`state` with a batch added. `weight` aligns on leading axes; rows of weight 0 never count."""
 
     @abc.abstractmethod
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: State, b: State) -> State:
         """The state of having seen the examples of both `a` and `b`."""
 
     @abc.abstractmethod
-    def result(self, state: Any) -> Any:
+    def result(self, state: State) -> Figure:
         """The figure: NumPy float64, or JAX's widest float under `jit`. With no examples it is NaN."""
 
     def _rank(self) -> int:
         """The number of axes of the figure."""
         return 0
 
-    def _pick(self, outputs: Any, targets: Any, weight: Any) -> tuple[Any, Any, Any]:
+    def _pick(self, outputs: Outputs, targets: Targets, weight: Weight) -> tuple[Outputs, Targets, Weight]:
         if self.output is None:
             return outputs, targets, weight
         if not isinstance(outputs, Mapping | tuple | list):
             raise UsageError(f"{self}: the model has a single output. Remove output=.")
 
-        def pick(tree: Any, name: str) -> Any:
+        def pick(tree: PyTree, name: str) -> PyTree:
             if not isinstance(tree, Mapping | tuple | list):
                 return tree
-            keys = list(tree) if isinstance(tree, Mapping) else list(range(len(tree)))
-            if self.output not in keys:
+            if self.output not in (keys := list(parts_of(tree))):
                 raise UsageError(f"{self}: the {name} have no {self.output!r}, only {keys}.")
             return tree[self.output]  # type: ignore[index]
 
         return pick(outputs, "outputs"), pick(targets, "targets"), pick(weight, "weights")
 
-    def _arrays(self, outputs: Any, targets: Any, weight: Any) -> tuple[jax.Array, jax.Array, Any]:
+    def _arrays(self, outputs: Outputs, targets: Targets, weight: Weight) -> tuple[Array, Array, Weight]:
         """One array of outputs, one of targets, and the weight with the targets' padding at zero."""
         outputs, targets, weight = self._pick(outputs, targets, weight)
         if isinstance(outputs, Padded):
@@ -78,36 +79,28 @@ class Metric(abc.ABC):
             )
         return jnp.asarray(outputs), jnp.asarray(targets), weight
 
-    def _spread(self, weight: Any, shape: tuple[int, ...]) -> jax.Array:
+    def _spread(self, weight: Weight, shape: tuple[int, ...]) -> jax.Array:
         """A weight for every entry of an array of `shape`."""
         if weight is None:
             return jnp.ones(shape, sums.dtype())
-        weight = jnp.asarray(weight, sums.dtype())
-        sizes = weight.shape
-        while len(sizes) > len(shape) and sizes[-1] == 1:
-            sizes = sizes[:-1]
-        if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes, shape, strict=False)):
-            raise DataError(
-                f"{type(self).__name__}: weights of shape {weight.shape} do not match the leading axes "
-                f"of its values, of shape {shape}."
-            )
-        return jnp.broadcast_to(weight.reshape(sizes + (1,) * (len(shape) - len(sizes))), shape)
+        weight = align(jnp.asarray(weight, sums.dtype()), shape, f"the values of {type(self).__name__}")
+        return jnp.broadcast_to(weight, shape)
 
 
 @dataclass(frozen=True)
 class Average(Metric):
     """A metric whose state is the weighted sum of some values, and the sum of the weights."""
 
-    def init(self) -> Any:
+    def init(self) -> State:
         return sums.zeros((2,))
 
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: State, b: State) -> State:
         return sums.merge(a, b)
 
-    def result(self, state: Any) -> Any:
-        return ratio(*sums.value(state))
+    def result(self, state: State) -> Figure:
+        return sums.mean(state)
 
-    def _add(self, state: Any, values: jax.Array, weight: Any) -> jax.Array:
+    def _add(self, state: State, values: jax.Array, weight: Weight) -> jax.Array:
         return accumulate(state, weighted_sum, values, self._spread(weight, values.shape))
 
 
@@ -120,13 +113,13 @@ class Mean(Average):
     5.0
     """
 
-    fn: Callable[[Any, Any], Any]
+    fn: Callable[[Outputs, Targets], Array]
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise UsageError(f"Mean takes a function of (outputs, targets), not {self.fn!r}.")
 
-    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+    def update(self, state: State, outputs: Outputs, targets: Targets, weight: Weight = None) -> State:
         outputs, targets, weight = self._pick(outputs, targets, weight)
         part = weighted(self.fn(outputs, targets), weight, "The result of Mean's function")
         values, weight = jnp.asarray(part.values), part.weight
@@ -145,7 +138,7 @@ class Mean(Average):
         return self._add(state, values, weight)
 
 
-def accumulate(total: Any, summarise: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:
+def accumulate(total: Sum, summarise: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:
     """`total` plus `summarise` of the flattened columns, in pieces that float32 counts exactly."""
     flat = [column.reshape(-1) for column in columns]
     for start in range(0, len(flat[0]), sums.EXACT_ENTRIES):
@@ -156,14 +149,3 @@ def accumulate(total: Any, summarise: Callable[..., jax.Array], *columns: jax.Ar
 def weighted_sum(values: jax.Array, weight: jax.Array) -> jax.Array:
     """The sum of `weight * values`, beside the sum of `weight`."""
     return jnp.stack([jnp.where(weight != 0, weight * values.astype(sums.dtype()), 0).sum(), weight.sum()])
-
-
-def namespace(array: Any) -> Any:
-    """`jax.numpy` for a traced array, and NumPy for a concrete one."""
-    return jnp if isinstance(array, jax.core.Tracer) else np
-
-
-def ratio(top: Any, bottom: Any, empty: float = np.nan) -> Any:
-    """`top / bottom`, or `empty` where `bottom` is zero."""
-    xp = namespace(bottom)
-    return xp.where(bottom == 0, empty, top / xp.where(bottom == 0, 1, bottom))[()]

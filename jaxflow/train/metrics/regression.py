@@ -1,18 +1,21 @@
 """Metrics of the distance between outputs and numeric targets."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
-from jaxflow.train.metrics.metric import Average, Metric, namespace, ratio
+from jaxflow.train.aliases import Array, Figure, Outputs, State, Targets, Weight
+from jaxflow.train.metrics.metric import Average, Metric
 from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.sums import namespace, ratio
 
 
-def _errors(metric: Metric, outputs: Any, targets: Any, weight: Any) -> tuple[jax.Array, jax.Array, Any]:
+def _errors(
+    metric: Metric, outputs: Outputs, targets: Targets, weight: Weight
+) -> tuple[Array, Array, Weight]:
     """Outputs minus targets (its size, if complex), the targets in the same shape, and the weight."""
     outputs, targets, weight = metric._arrays(outputs, targets, weight)
     if outputs.shape not in (targets.shape, (*targets.shape, 1)) and targets.shape != (*outputs.shape, 1):
@@ -30,7 +33,7 @@ def _errors(metric: Metric, outputs: Any, targets: Any, weight: Any) -> tuple[ja
 class MeanAbsoluteError(Average):
     """The mean of `|outputs - targets|` over all entries."""
 
-    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+    def update(self, state: State, outputs: Outputs, targets: Targets, weight: Weight = None) -> State:
         errors, _, weight = _errors(self, outputs, targets, weight)
         return self._add(state, jnp.abs(errors), weight)
 
@@ -39,11 +42,11 @@ class MeanAbsoluteError(Average):
 class RootMeanSquaredError(Average):
     """The root of the mean of `|outputs - targets| ** 2` over all entries."""
 
-    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+    def update(self, state: State, outputs: Outputs, targets: Targets, weight: Weight = None) -> State:
         errors, _, weight = _errors(self, outputs, targets, weight)
         return self._add(state, jnp.square(errors), weight)
 
-    def result(self, state: Any) -> Any:
+    def result(self, state: State) -> Figure:
         return super().result(state) ** 0.5
 
 
@@ -61,11 +64,11 @@ class R2Score(Metric):
         if self.num_outputs is not None:
             integer(self.num_outputs, "num_outputs", 1)
 
-    def init(self) -> Any:
+    def init(self) -> State:
         # For each column: the weight, the mean, the squared deviations from it, and the squared errors.
         return sums.zeros((4, self.num_outputs or 1))
 
-    def update(self, state: Any, outputs: Any, targets: Any, weight: Any = None) -> Any:
+    def update(self, state: State, outputs: Outputs, targets: Targets, weight: Weight = None) -> State:
         errors, targets, weight = _errors(self, outputs, targets, weight)
         if jnp.iscomplexobj(targets):
             raise DataError(
@@ -80,7 +83,7 @@ class R2Score(Metric):
         weight = self._spread(weight, errors.shape).reshape(-1, columns)
         errors, targets = errors.reshape(-1, columns), targets.reshape(-1, columns)
 
-        def total(values: Any) -> jax.Array:
+        def total(values: Array) -> jax.Array:
             return jnp.where(weight != 0, weight * values, 0).sum(0).astype(sums.dtype())
 
         # Deviations are taken from a real target, so a large offset costs no precision.
@@ -94,7 +97,7 @@ class R2Score(Metric):
         batch = sums.add(jnp.stack([high, jnp.zeros_like(high)]), jnp.stack([zero, offset, zero, zero]))
         return self.merge(state, batch)
 
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: State, b: State) -> State:
         # Chan's rule for combining two means and variances.
         empty = a[:1, :1] == 0
         a, b = jnp.where(empty, b, a), jnp.where(empty, a, b)
@@ -105,7 +108,7 @@ class R2Score(Metric):
         moved = jnp.stack([zero, delta * share, delta**2 * count_a * share, zero])
         return sums.add(sums.merge(a, b.at[:, 1].set(0)), moved)
 
-    def result(self, state: Any) -> Any:
+    def result(self, state: State) -> Figure:
         count, _, variation, squared_error = sums.value(state)
         xp = namespace(count)
         constant = xp.where(count == 0, xp.nan, 1 - xp.sign(squared_error))

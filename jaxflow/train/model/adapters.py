@@ -16,9 +16,11 @@ import jax.numpy as jnp
 
 from jaxflow.core.errors import UsageError
 from jaxflow.core.extras import import_extra
+from jaxflow.train.aliases import Applied, Array, Batch, Module, Outputs, Params, PyTree, State, TreeDef
+from jaxflow.train.trees import nodes_of
 
-Call = Callable[..., Any] | None
-Parts = tuple[Callable[..., Any], Any, Any]
+Call = Callable[..., Outputs] | None
+Parts = tuple[Callable[..., Applied], Params, State]
 
 # The usual names of a mode, each with its value in training.
 _MODES = {
@@ -35,7 +37,7 @@ def _modes(names: Iterable[str], training: bool) -> dict[str, bool]:
     return {name: _MODES[name] == training for name in names if name in _MODES}
 
 
-def _parameters(module: Any) -> Mapping[str, Any]:
+def _parameters(module: Module) -> Mapping[str, Any]:
     if not callable(module):
         raise UsageError(
             f"{type(module).__name__} has no __call__, so say how to run it.\n"
@@ -44,18 +46,18 @@ def _parameters(module: Any) -> Mapping[str, Any]:
     return inspect.signature(module.__call__).parameters
 
 
-def _copy(tree: Any) -> Any:
+def _copy(tree: PyTree) -> PyTree:
     """New containers for the same arrays: both libraries change some of theirs in place."""
     return jax.tree.map(lambda leaf: leaf, tree)
 
 
-def _updated(old: Any, new: Any) -> Any:
+def _updated(old: PyTree, new: PyTree) -> PyTree:
     """The values of `new` in the structure of `old`, which leaves out what a call sowed."""
     values = dict(jax.tree.leaves_with_path(new))
     return jax.tree.map_with_path(lambda path, _: values[path], old)
 
 
-def _methods(classes: Iterable[type]) -> list[Any]:
+def _methods(classes: Iterable[type]) -> list[object]:
     bases = dict.fromkeys(base for kind in classes for base in kind.__mro__)
     own = (
         base
@@ -67,7 +69,7 @@ def _methods(classes: Iterable[type]) -> list[Any]:
     return [each for each in (getattr(m, "method", m) for m in members) if inspect.isfunction(each)]
 
 
-def flax_parts(module: Any, variables: Any, call: Call) -> Parts:
+def flax_parts(module: Module, variables: PyTree, call: Call) -> Parts:
     """The function, parameters and state of an NNX or Linen module."""
     # Linen comes first: it imports on JAX releases that NNX has not caught up with.
     if not isinstance(module, import_extra("flax.linen", "flax").Module):
@@ -81,28 +83,28 @@ def flax_parts(module: Any, variables: Any, call: Call) -> Parts:
     return _Linen(module, call), _copy(variables["params"]), _copy(state)
 
 
-def _nnx_parts(module: Any, variables: Any, call: Call) -> Parts:
+def _nnx_parts(module: Module, variables: PyTree, call: Call) -> Parts:
     nnx = import_extra("flax.nnx", "flax")
     if not isinstance(module, nnx.Module):
         raise UsageError(f"from_flax takes an NNX or Linen module, not {module!r}.")
     if variables is not None:
         raise UsageError("An NNX module holds its own variables. Write Model.from_flax(module).")
     graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
-    leaves, layout = jax.tree.flatten(streams)
+    leaves, structure = jax.tree.flatten(streams)
     shapes = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)) for leaf in leaves)
     classes = tuple({type(node): None for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)})
-    return _NNX(graph, layout, shapes, call, classes), _copy(params), _copy(state)
+    return _NNX(graph, structure, shapes, call, classes), _copy(params), _copy(state)
 
 
 @dataclass(frozen=True)
 class _NNX:
     graph: Any = field(hash=False)
-    stream_layout: Any = field(hash=False)
+    stream_structure: TreeDef = field(hash=False)
     stream_shapes: tuple[tuple[tuple[int, ...], bool], ...]
     call: Call
     classes: tuple[type, ...]
 
-    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+    def __call__(self, params: Params, state: State, x: Batch, *, key: Array, training: bool) -> Applied:
         nnx = import_extra("flax.nnx", "flax")
         stream_key, key = jax.random.split(key)
         module = self.unwrap(params, state, stream_key)
@@ -115,13 +117,13 @@ class _NNX:
             outputs = module(x, **_modes(names, training), **streams)
         return outputs, _updated(state, nnx.state(module)) if training else state
 
-    def user_functions(self) -> list[Any]:
+    def user_functions(self) -> list[object]:
         return [self.call, *_methods(self.classes)]
 
-    def unwrap(self, params: Any, state: Any, key: Any = None) -> Any:
+    def unwrap(self, params: Params, state: State, key: Array = None) -> PyTree:
         key = jax.random.key(0) if key is None else key
         key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-        streams = self.stream_layout.unflatten(
+        streams = self.stream_structure.unflatten(
             jax.random.split(jax.random.fold_in(key, n), shape) if is_key else jnp.zeros(shape, jnp.uint32)
             for n, (shape, is_key) in enumerate(self.stream_shapes)
         )
@@ -130,14 +132,14 @@ class _NNX:
 
 @dataclass(frozen=True)
 class _Linen:
-    module: Any = field(hash=False)
+    module: Module = field(hash=False)
     call: Call
 
-    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+    def __call__(self, params: Params, state: State, x: Batch, *, key: Array, training: bool) -> Applied:
         # Linen draws from "params" for any stream that it was not given.
         dropout_key, other_key, key = jax.random.split(key, 3)
 
-        def run(bound: Any) -> Any:
+        def run(bound: Module) -> Outputs:
             if self.call is not None:
                 return self.call(bound, x, key=key, training=training)
             return bound(x, **_modes(names, training))
@@ -147,7 +149,7 @@ class _Linen:
         module = self.module.clone(**_modes(attributes, training))
         streams = {"dropout": dropout_key, "params": other_key}
 
-        def apply(rngs: dict[str, jax.Array], mutable: list[str]) -> tuple[Any, Any]:
+        def apply(rngs: dict[str, jax.Array], mutable: list[str]) -> Applied:
             return module.apply(self.unwrap(params, state), method=run, rngs=rngs, mutable=mutable)
 
         if not training:
@@ -155,7 +157,7 @@ class _Linen:
         outputs, changed = apply(streams, list(state))
         return outputs, _updated(state, changed)
 
-    def user_functions(self) -> list[Any]:
+    def user_functions(self) -> list[object]:
         linen, parts = import_extra("flax.linen", "flax"), [self.module]
         for part in parts:
             if isinstance(part, linen.Module):
@@ -163,11 +165,11 @@ class _Linen:
                 parts += jax.tree.leaves([getattr(part, name, None) for name in names])
         return [self.call, *filter(callable, parts), *_methods(map(type, parts))]
 
-    def unwrap(self, params: Any, state: Any) -> Any:
+    def unwrap(self, params: Params, state: State) -> PyTree:
         return _copy({"params": params, **state})
 
 
-def _with_the_least(apply: Callable[..., Any], streams: dict[str, jax.Array], collections: list[str]) -> Any:
+def _with_the_least(apply: Callable, streams: dict[str, jax.Array], collections: list[str]) -> Outputs:
     """The outputs of a Linen module that is given only the streams and mutable collections that it demands.
 
     Modules tell their mode by `has_rng` and `is_mutable_collection`, and `module.apply(variables, x)` has neither.
@@ -200,7 +202,7 @@ def _with_the_least(apply: Callable[..., Any], streams: dict[str, jax.Array], co
                 )
 
 
-def equinox_parts(module: Any, state: Any, call: Call) -> Parts:
+def equinox_parts(module: Module, state: State, call: Call) -> Parts:
     """The function, parameters and state of an Equinox module."""
     eqx = import_extra("equinox", "equinox")
     if not isinstance(module, eqx.Module) or not isinstance(state, eqx.nn.State | None):
@@ -208,29 +210,24 @@ def equinox_parts(module: Any, state: Any, call: Call) -> Parts:
             f"from_equinox takes a module, and its eqx.nn.State if it has one, not a {type(module).__name__} "
             f"and {type(state).__name__}."
         )
-    if state is None and _layers(module, eqx.nn.StateIndex):
+    if state is None and nodes_of(module, eqx.nn.StateIndex):
         raise UsageError(
             "This module has stateful layers, such as batch norm, so it needs its state.\n"
             "    write:  Model.from_equinox(*eqx.nn.make_with_state(ModuleClass)(...))"
         )
     params, rest = eqx.partition(module, eqx.is_inexact_array)
     buffers, static = eqx.partition(rest, eqx.is_array)
-    leaves, layout = jax.tree.flatten(static)
-    return _Equinox(layout, tuple(leaves), call), params, {"buffers": buffers, "state": _copy(state)}
-
-
-def _layers(module: Any, kind: type) -> list[Any]:
-    nodes = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+    leaves, structure = jax.tree.flatten(static)
+    return _Equinox(structure, tuple(leaves), call), params, {"buffers": buffers, "state": _copy(state)}
 
 
 @dataclass(frozen=True)
 class _Equinox:
-    layout: Any = field(hash=False)
+    structure: TreeDef = field(hash=False)
     static: tuple[Any, ...] = field(hash=False)
     call: Call
 
-    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+    def __call__(self, params: Params, state: State, x: Batch, *, key: Array, training: bool) -> Applied:
         eqx = import_extra("equinox", "equinox")
         module = eqx.nn.inference_mode(self._module(params, state), not training)
         before = _copy(state["state"])
@@ -240,11 +237,11 @@ class _Equinox:
         else:
             names = _parameters(module)
 
-            def run(example: Any, key: Any) -> Any:
+            def run(example: Batch, key: Array) -> Outputs:
                 options = _modes(names, training) | ({"key": key} if "key" in names else {})
                 return module(example, **options) if before is None else module(example, before, **options)
 
-            axis_name = next((norm.axis_name for norm in _layers(module, eqx.nn.BatchNorm)), "batch")
+            axis_name = next((norm.axis_name for norm in nodes_of(module, eqx.nn.BatchNorm)), "batch")
             keys = jax.random.split(key, jax.tree.leaves(x)[0].shape[0])
             result = jax.vmap(run, out_axes=0 if before is None else (0, None), axis_name=axis_name)(x, keys)
         if before is None:
@@ -252,17 +249,17 @@ class _Equinox:
         outputs, after = result
         return outputs, {**state, "state": after} if training else state
 
-    def unwrap(self, params: Any, state: Any) -> Any:
+    def unwrap(self, params: Params, state: State) -> Module:
         module = self._module(params, state)
         return module if state["state"] is None else (module, _copy(state["state"]))
 
-    def user_functions(self) -> list[Any]:
-        nodes = [self.layout]
+    def user_functions(self) -> list[object]:
+        nodes = [self.structure]
         for node in nodes:
             nodes += node.children()
         classes = (data[0] for node in nodes if (data := node.node_data()))
         return [self.call, *self.static, *_methods(classes)]
 
-    def _module(self, params: Any, state: Any) -> Any:
-        static = self.layout.unflatten(self.static)
+    def _module(self, params: Params, state: State) -> Module:
+        static = self.structure.unflatten(self.static)
         return import_extra("equinox", "equinox").combine(params, state["buffers"], static)

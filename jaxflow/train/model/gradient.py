@@ -1,16 +1,17 @@
 """The gradient of a loss, and the variables that Flax updates through it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from optax import Params, Updates
 
+from jaxflow.train.aliases import KeyPath
 from jaxflow.train.model.model import Model
-from jaxflow.train.model.optimizer import LossOfParams, ascent
-from jaxflow.train.scoring.losses import Scored
+from jaxflow.train.model.scorer import Scored
 
+LossOfParams = Callable[[Params], jax.Array]
 LossOfModel = Callable[[Model], tuple[jax.Array, Scored]]
 
 # Flax's float8 layers keep their scales in this collection, and return each one's next value as its gradient.
@@ -23,7 +24,7 @@ class Gradient(NamedTuple):
     value: jax.Array
     scored: Scored
     params: Updates  # for the optimiser
-    overwritten: dict[Any, jax.Array]  # the next values of such variables, by path in the model
+    overwritten: dict[KeyPath, jax.Array]  # the next values of such variables, by path in the model
     loss: LossOfParams  # for an optimiser that tries other parameters
 
     def updated(self, params: Params) -> Model:
@@ -46,5 +47,10 @@ def differentiate(loss: LossOfModel, model: Model) -> Gradient:
     return Gradient(value, scored, ascent(gradients), overwritten, lambda params: at(params, leaves)[0])
 
 
-def _with_leaves(model: Model, leaves: dict[Any, jax.Array]) -> Model:
+def ascent(gradients: Updates) -> Updates:
+    """The direction in which the loss rises, which for a complex parameter is the conjugate of `jax.grad`."""
+    return jax.tree.map(lambda leaf: leaf.conj() if jnp.iscomplexobj(leaf) else leaf, gradients)
+
+
+def _with_leaves(model: Model, leaves: dict[KeyPath, jax.Array]) -> Model:
     return jax.tree.map_with_path(leaves.get, model) if leaves else model

@@ -7,19 +7,24 @@ from typing import Any
 import jax
 
 from jaxflow.core.errors import UsageError
+from jaxflow.core.keys import Seed
+from jaxflow.train.aliases import Applied, Array, Batch, Data, Module, Outputs, Params, PyTree, State
+from jaxflow.train.hooks import Callback
 from jaxflow.train.model import adapters
+from jaxflow.train.model.staleness import inference
+from jaxflow.train.predict import predict
 
 _UNCHANGED: Any = object()
 
 
 @dataclass(frozen=True)
 class _Stateless:
-    apply: Callable[..., Any]
+    apply: Callable[..., Outputs]
 
-    def __call__(self, params: Any, state: Any, x: Any, *, key: Any, training: bool) -> tuple[Any, Any]:
+    def __call__(self, params: Params, state: State, x: Batch, *, key: Array, training: bool) -> Applied:
         return self.apply(params, x), state
 
-    def user_functions(self) -> list[Any]:
+    def user_functions(self) -> list[object]:
         return [self.apply]
 
 
@@ -36,14 +41,14 @@ class Model:
 
     __slots__ = ("__weakref__", "_forward", "_params", "_state")
 
-    def __init__(self, apply: Callable[[Any, Any], Any], params: Any) -> None:
+    def __init__(self, apply: Callable[[Params, Batch], Outputs], params: Params) -> None:
         _check_parts(apply, params, None)
         self._forward: Any = _Stateless(apply)
         self._params = params
-        self._state: Any = None
+        self._state: State = None
 
     @classmethod
-    def stateful(cls, apply: Callable[..., tuple[Any, Any]], params: Any, state: Any) -> "Model":
+    def stateful(cls, apply: Callable[..., Applied], params: Params, state: State) -> "Model":
         """A model with batch norm or dropout: `apply(params, state, x, *, key, training)`.
 
         It returns `(outputs, state)`. `training` is a Python bool, and `state` gets no gradient.
@@ -52,7 +57,7 @@ class Model:
         return cls.tree_unflatten(apply, (params, state))
 
     @classmethod
-    def from_flax(cls, module: Any, variables: Any = None, *, call: adapters.Call = None) -> "Model":
+    def from_flax(cls, module: Module, variables: PyTree = None, *, call: adapters.Call = None) -> "Model":
         """A model from an NNX module, or from a Linen module and its `variables`. Neither is changed.
 
         Each call sets the module's mode and reseeds its random streams. By default it is `module(x)`,
@@ -62,7 +67,7 @@ class Model:
         return cls.stateful(*adapters.flax_parts(module, variables, call))
 
     @classmethod
-    def from_equinox(cls, module: Any, state: Any = None, *, call: adapters.Call = None) -> "Model":
+    def from_equinox(cls, module: Module, state: State = None, *, call: adapters.Call = None) -> "Model":
         """A model from an Equinox module, with its `eqx.nn.State` if it has batch norm.
 
         By default the module takes one example, as `module(x)` or `module(x, state)`, with its own `key`
@@ -71,7 +76,7 @@ class Model:
         """
         return cls.stateful(*adapters.equinox_parts(module, state, call))
 
-    def unwrap(self) -> Any:
+    def unwrap(self) -> Module:
         """The library's own object, with this model's weights, in the mode it was given in.
 
         That is an NNX module, a Linen dict of variables, an Equinox module, or `(module, state)`.
@@ -81,25 +86,27 @@ class Model:
         return self._forward.unwrap(self._params, self._state)
 
     @property
-    def params(self) -> Any:
+    def params(self) -> Params:
         """The arrays that an optimiser trains."""
         return self._params
 
     @property
-    def state(self) -> Any:
+    def state(self) -> State:
         """The other arrays, such as batch norm's statistics; `None` for a plain function."""
         return self._state
 
-    def replace(self, *, params: Any = _UNCHANGED, state: Any = _UNCHANGED) -> "Model":
+    def replace(self, *, params: Params = _UNCHANGED, state: State = _UNCHANGED) -> "Model":
         """The same function with other parameters or state."""
         params = self._params if params is _UNCHANGED else params
         return self.tree_unflatten(self._forward, (params, self._state if state is _UNCHANGED else state))
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Batch) -> Outputs:
         """The outputs for a batch, in inference mode."""
         return self.apply(x)[0]
 
-    def apply(self, x: Any, *, key: jax.Array | None = None, training: bool = False) -> tuple[Any, "Model"]:
+    def apply(
+        self, x: Batch, *, key: jax.Array | None = None, training: bool = False
+    ) -> tuple[Outputs, "Model"]:
         """The outputs for a batch, and the model with its new state.
 
         Training needs a `key`, unless the model is a plain function. Inference has a fixed one.
@@ -127,13 +134,13 @@ class Model:
 
     def predict(
         self,
-        data: Any,
+        data: Data,
         *,
         batch_size: int | None = None,
         steps: int | None = None,
-        seed: Any = 0,
-        callbacks: Sequence[Any] = (),
-    ) -> Any:
+        seed: Seed = 0,
+        callbacks: Sequence[Callback] = (),
+    ) -> Outputs:
         """The outputs for every row of `data`, in order, as NumPy arrays.
 
         `data` is the input (an array or a pytree of them, read 32 rows at a time by default) or a
@@ -141,17 +148,15 @@ class Model:
         `(x, y)` only `x` is used, and the padded rows of `Masked` batches are dropped. `steps` limits
         the number of batches, and `seed` is that of the dataset's random stages.
         """
-        from jaxflow.train.predict import predict
+        return predict(inference(self), self, data, batch_size, steps, seed, callbacks)
 
-        return predict(self, data, batch_size, steps, seed, callbacks)
-
-    def _user_functions(self) -> list[Any]:
+    def _user_functions(self) -> list[object]:
         """The code that a call runs, and so the way to the variables that it reads."""
         forward = self._forward
         return forward.user_functions() if hasattr(forward, "user_functions") else [forward]
 
     def __repr__(self) -> str:
-        def count(tree: Any) -> int:
+        def count(tree: PyTree) -> int:
             return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree))
 
         return f"Model({count(self._params):,} parameters, {count(self._state):,} values of state)"
@@ -164,14 +169,14 @@ class Model:
         return (self._params, self._state), self._forward
 
     @classmethod
-    def tree_unflatten(cls, forward: Any, children: Any) -> "Model":
+    def tree_unflatten(cls, forward: Any, children: PyTree) -> "Model":
         model = object.__new__(cls)
         model._forward = forward
         model._params, model._state = children
         return model
 
 
-def _check_parts(apply: Any, params: Any, state: Any) -> None:
+def _check_parts(apply: object, params: Params, state: State) -> None:
     if not callable(apply):
         raise UsageError(f"A Model takes a function and then its parameters, not {type(apply).__name__}.")
     for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state}):

@@ -1,7 +1,7 @@
 """An optax optimiser as a `Trainer` uses it, with what the unusual ones expect of their loop."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ import optax
 from optax import OptState, Params, Updates
 
 from jaxflow.core.errors import UsageError
-
-LossOfParams = Callable[[Params], jax.Array]
+from jaxflow.train.aliases import Array
+from jaxflow.train.model.gradient import Gradient, LossOfParams, ascent
+from jaxflow.train.trees import nodes_of
 
 
 class _Lookahead(NamedTuple):
@@ -48,7 +49,7 @@ class Optimizer:
         if self._looks_ahead:
             inner = self._optax.init(optax.LookaheadParams.init_synced(params))
             _check_supported(inner.fast_state)
-            if _find(inner, optax.contrib.ScheduleFreeState):
+            if nodes_of(inner, optax.contrib.ScheduleFreeState):
                 raise UsageError("lookahead and schedule_free both average the weights. Use one of them.")
             return _Lookahead(inner, jax.tree.map(jnp.copy, params))
         state = self._optax.init(params)
@@ -63,33 +64,25 @@ class Optimizer:
             return self._look_ahead(gradients, state, params, jnp.float32(1))
         # Line searches and Polyak steps need these; other optimisers ignore them, but SAM rejects them.
         extra: dict[str, Any] = {"value": value, "grad": gradients, "value_fn": loss}
-        if _find(state, optax.contrib.SAMState):
+        if nodes_of(state, optax.contrib.SAMState):
             extra = {"grad_fn": lambda params, _: ascent(jax.grad(loss)(params))}
         return self._call(gradients, state, params, **extra)
 
-    def step(
-        self,
-        gradients: Updates,
-        state: OptState,
-        params: Params,
-        value: jax.Array,
-        loss: LossOfParams,
-        scale: jax.Array,
-    ) -> tuple[Params, OptState]:
-        """The parameters and state after an update that is multiplied by `scale`."""
+    def step(self, found: Gradient, state: OptState, params: Params, scale: Array) -> tuple[Params, OptState]:
+        """The parameters and state after the update from `found`, multiplied by `scale`."""
         if self._looks_ahead:
-            updates, after = self._look_ahead(gradients, state, params, scale)
+            updates, after = self._look_ahead(found.params, state, params, scale)
             return optax.apply_updates(params, updates), after
 
-        def damp(old: Any, new: Any) -> Any:
+        def damp(old: OptState, new: OptState) -> OptState:
             # The scored point lies on the line through the parameters and z, so both must slow down.
             if not _is_schedule_free(new):
                 return new
             z = jax.tree.map(lambda a, b: b + (scale - 1).astype(b.dtype) * (b - a), old.z, new.z)
             return new._replace(z=z)
 
-        updates, after = self.update(gradients, state, params, value, loss)
-        if _find(state, optax.contrib.ScheduleFreeState):
+        updates, after = self.update(found.params, state, params, found.value, found.loss)
+        if nodes_of(state, optax.contrib.ScheduleFreeState):
             after = jax.tree.map(damp, state, after, is_leaf=_is_schedule_free)
         updates = jax.tree.map(lambda update: update * scale.astype(update.dtype), updates)
         return optax.apply_updates(params, updates), after
@@ -99,11 +92,13 @@ class Optimizer:
         if self._looks_ahead:
             return state.slow
         scored = None
-        for part in _find(state, optax.contrib.ScheduleFreeState):
+        for part in nodes_of(state, optax.contrib.ScheduleFreeState):
             scored = _schedule_free_point(part, params if scored is None else scored)
         return scored
 
-    def _call(self, gradients: Updates, state: OptState, params: Params, **extra: Any) -> tuple[Any, Any]:
+    def _call(
+        self, gradients: Updates, state: OptState, params: Params, **extra: Any
+    ) -> tuple[Updates, OptState]:
         try:
             return self._optax.update(gradients, state, params, **extra)
         except (TypeError, ValueError) as error:
@@ -129,12 +124,7 @@ class Optimizer:
         return optax.tree.add(updates.fast, extra), _Lookahead(inner, slow)
 
 
-def ascent(gradients: Updates) -> Updates:
-    """The direction in which the loss rises, which for a complex parameter is the conjugate of `jax.grad`."""
-    return jax.tree.map(lambda leaf: leaf.conj() if jnp.iscomplexobj(leaf) else leaf, gradients)
-
-
-def _held_by(function: Any) -> list[Any]:
+def _held_by(function: object) -> list[Any]:
     """What one of optax's functions or methods was built from."""
     if inspect.ismethod(function):
         return list(getattr(function.__self__, "__dict__", {}).values())
@@ -143,7 +133,7 @@ def _held_by(function: Any) -> list[Any]:
     return []
 
 
-def _unpacked(value: Any) -> Iterator[Any]:
+def _unpacked(value: object) -> Iterator[Any]:
     """The items of nested containers. Unlike a pytree's, a dict's keys need not be sortable."""
     if isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
@@ -152,18 +142,12 @@ def _unpacked(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _find(state: OptState, kind: type) -> list[Any]:
-    """The parts of an optimiser's state that are of this kind."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
-
-
-def _is_schedule_free(node: Any) -> bool:
+def _is_schedule_free(node: OptState) -> bool:
     return isinstance(node, optax.contrib.ScheduleFreeState)
 
 
-def _schedule_free_point(state: Any, params: Params) -> Params:
-    def point(z: Any, param: Any) -> Any:
+def _schedule_free_point(state: OptState, params: Params) -> Params:
+    def point(z: Array, param: Array) -> Array:
         if isinstance(z, optax.MaskedNode):  # another part of the optimiser trains this one
             return param
         return optax.contrib.schedule_free_eval_params(state._replace(z=z), param).astype(param.dtype)
@@ -178,17 +162,17 @@ def _schedule_free_point(state: Any, params: Params) -> Params:
 
 
 def _check_supported(state: OptState) -> None:
-    if _find(state, optax.LookaheadState):
+    if nodes_of(state, optax.LookaheadState):
         raise UsageError(
             "optax.lookahead must be the outermost part of an optimiser.\n"
             "    write:  optax.lookahead(optax.chain(...), sync_period, slow_step_size)"
         )
-    if any(part.cache is not None for part in _find(state, optax.contrib.SAMState)):
+    if any(part.cache is not None for part in nodes_of(state, optax.contrib.SAMState)):
         raise UsageError(
             "Between its updates, this form of SAM leaves the model at an adversarial point, where it would "
             "be scored and saved.\n    write:  optax.contrib.sam(..., opaque_mode=True)"
         )
-    if _find(state, optax.contrib.DifferentiallyPrivateAggregateState):
+    if nodes_of(state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise UsageError(
             "This optimiser needs a gradient for each example, and a Trainer computes the batch's. Write "
             "the step yourself, with jax.vmap(jax.grad(...)), and give it to jf.loop."

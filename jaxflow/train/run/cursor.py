@@ -1,6 +1,7 @@
 """The batches of a run: what `fit` makes of its data arguments, and where it has got to in them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ from jaxflow.core.errors import UsageError
 from jaxflow.core.spec import is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.readers.feed import Feed, Segment
+from jaxflow.train.aliases import Data
+from jaxflow.train.state import DataPosition
 
 DEFAULT_BATCH_SIZE = 32
 _STREAMED_BYTES = 2**26
 
 
-def as_batches(data: Any, batch_size: int | None, shuffle: bool, name: str = "data") -> Dataset:
+def as_batches(data: Data, batch_size: int | None, shuffle: bool, name: str = "data") -> Dataset:
     """`data` as it is, or batched if it is arrays or there is a `batch_size`."""
     if not isinstance(data, Dataset):
         if not isinstance(data, tuple | Mapping | np.ndarray | jax.Array):
@@ -32,7 +35,7 @@ def as_batches(data: Any, batch_size: int | None, shuffle: bool, name: str = "da
     return (data.shuffle() if shuffle else data).batch(integer(batch_size, "batch_size", 1))
 
 
-def for_one_pass(data: Any) -> Any:
+def for_one_pass(data: Data) -> Data:
     """`data`, with large NumPy arrays left on the host: one pass gains nothing from a whole copy of them."""
     if not isinstance(data, tuple | Mapping):
         return data
@@ -42,7 +45,7 @@ def for_one_pass(data: Any) -> Any:
     return jax.tree.map(ArrayColumn, data) if sum(x.nbytes for x in leaves) >= _STREAMED_BYTES else data
 
 
-def as_validation_batches(data: Any, train: Dataset, batch_size: int | None) -> Dataset:
+def as_validation_batches(data: Data, train: Dataset, batch_size: int | None) -> Dataset:
     """Validation data, which `batch_size` batches unless its elements already look like `train`'s."""
 
     def rank(dataset: Dataset) -> int:
@@ -53,41 +56,43 @@ def as_validation_batches(data: Any, train: Dataset, batch_size: int | None) -> 
     return as_batches(data, batch_size, False, "validation_data")
 
 
-class Cursor:
-    """A position in the passes over a dataset. With `runs_on`, the end of one pass starts the next."""
+@dataclass
+class FeedCursor:
+    """Reads the passes over a dataset, `steps` batches at most to a chunk."""
 
-    def __init__(self, data: Dataset, seed: Any, steps: int, mesh: Any, runs_on: bool = False) -> None:
-        self.data, self.seed, self.steps, self.mesh, self.runs_on = data, seed, steps, mesh, runs_on
-        self.feed: Any = None
+    data: Dataset
+    seed: int
+    steps: int
+    mesh: jax.sharding.Mesh | None
+    runs_on: bool = False  # whether the end of one pass starts the next
+    make_feed: Callable[..., Any] = Feed
+    _feed: Any = None
 
     def start(self, number: int) -> None:
         """Go to the start of a pass."""
         self.close()
-        self.number = number
-        self.feed = self._open(number)
+        self._number = number
+        self._feed = self.make_feed(self.data, seed=self.seed, epoch=number, steps=self.steps, mesh=self.mesh)
 
     def next(self, limit: int) -> Segment | None:
-        segment = self.feed.next(limit)
+        segment = self._feed.next(limit)
         if segment is None and self.runs_on:
-            self.start(self.number + 1)
-            segment = self.feed.next(limit)
+            self.start(self._number + 1)
+            segment = self._feed.next(limit)
         return segment
 
-    def get_state(self, buffer: bytearray | None = None) -> Any:
-        return {"pass": self.number, "feed": self.feed.get_state(buffer)}
+    def position(self, buffer: bytearray | None = None) -> DataPosition:
+        """With a `buffer`, the bytes of arrays are appended to it, and are not in the JSON."""
+        return DataPosition(self._number, self._feed.get_state(buffer), buffer)
 
-    def set_state(self, state: Any) -> None:
-        """Go to a state of `get_state`, with any `buffer` that it filled, or to a `count` of batches in a `pass`."""
-        self.start(state["pass"])
-        if "count" in state:
-            self.feed.skip_to(state["count"])
+    def seek(self, position: DataPosition) -> None:
+        self.start(position.pass_number)
+        if position.recount:
+            self._feed.skip_to(position.feed["position"])
         else:
-            self.feed.set_state(state["feed"], state.get("buffer"))
+            self._feed.set_state(position.feed, position.buffer)
 
     def close(self) -> None:
-        if self.feed is not None:
-            self.feed.close()
-            self.feed = None
-
-    def _open(self, number: int) -> Any:
-        return Feed(self.data, seed=self.seed, epoch=number, steps=self.steps, mesh=self.mesh)
+        if self._feed is not None:
+            self._feed.close()
+            self._feed = None

@@ -1,8 +1,7 @@
 """One pass of scoring, for `evaluate` and for validation."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,35 +10,21 @@ from jaxflow.core.errors import DataError, Error
 from jaxflow.core.spec import device_dtype, is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.saved.identity import check_no_leak
-from jaxflow.train.callbacks.callback import Hooks
-from jaxflow.train.run.cursor import Cursor, as_validation_batches
+from jaxflow.train.aliases import Logs, Ranks, Shapes, StepInputs
+from jaxflow.train.hooks import Hooks
+from jaxflow.train.run.cursor import FeedCursor, as_validation_batches
 from jaxflow.train.run.placement import Placement
-from jaxflow.train.run.program import MAX_STEPS, Program, shapes_of
+from jaxflow.train.run.program import MAX_STEPS, StepProgram
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.run.stepper import Stepper
-from jaxflow.train.run.training import Training, optional_count, steps_in
-
-
-@dataclass
-class Evaluated:
-    """What the callbacks of `evaluate` are attached to."""
-
-    state: Any
-    step: int
-    is_leader: bool
-
-    def copy_state(self) -> Any:
-        return self.state
-
-    def replace_state(self, state: Any) -> None:
-        """Evaluation changes nothing."""
+from jaxflow.train.run.training import Training, Validation, optional_count, steps_in
 
 
 class Evaluation:
     """Scores the first `steps` batches of `data`, or all. `limit` is the name of that argument."""
 
     def __init__(
-        self, program: Program, data: Dataset, steps: int | None, seed: int, caller: str, limit: str
+        self, program: StepProgram, data: Dataset, steps: int | None, seed: int, caller: str, limit: str
     ) -> None:
         self.program, self.data, self.seed, self.caller = program, data, seed, caller
         self.steps = optional_count(steps, limit)
@@ -48,12 +33,11 @@ class Evaluation:
             raise DataError(f"{caller}: the dataset is empty.")
 
     def run(
-        self, fixed: Any, place: Placement, hooks: Hooks, progress: Progress, between: Callable[[], None]
-    ) -> dict[str, Any]:
-        stepper = Stepper(self.program, place, hooks, "test", (), None)
-        stepper.fixed = place.view(fixed)
+        self, inputs: StepInputs, placement: Placement, hooks: Hooks, progress: Progress, between: Callable
+    ) -> Logs:
+        stepper = Stepper(self.program, placement, hooks, "test", (), placement.view(inputs))
         hooks.call("on_test_begin", {})
-        cursor = Cursor(self.data, self.seed, MAX_STEPS, place.mesh)
+        cursor = FeedCursor(self.data, self.seed, MAX_STEPS, placement.mesh)
         with contextlib.closing(cursor), contextlib.closing(progress):
             cursor.start(0)
             progress.begin("evaluate", self.total)
@@ -67,52 +51,39 @@ class Evaluation:
 
 
 def validation(
-    program: Program,
-    train: Dataset,
-    data: Any,
-    batch_size: int | None,
-    steps: int | None,
-    allow_overlap: bool,
-) -> Evaluation | None:
-    """The pass over the `validation_data` of `fit` or `sweep`."""
-    if data is None:
-        return None
-    batches = as_validation_batches(data, train, batch_size)
-    if not allow_overlap:
+    program: StepProgram, inputs: Callable[[Stepper], StepInputs], train: Dataset, given: Mapping[str, Any]
+) -> Validation:
+    """The pass that the `given` arguments of `fit` ask for. Its step inputs come from training's stepper."""
+    if given["validation_data"] is None:
+        return Validation()
+    batches = as_validation_batches(given["validation_data"], train, given["batch_size"])
+    if not given["allow_overlap"]:
         check_no_leak(train, batches)
-    return Evaluation(program, batches, steps, 0, "validation_data", "validation_steps")
+    steps = given["validation_steps"]
+    evaluation = Evaluation(program, batches, steps, 0, "validation_data", "validation_steps")
 
+    def run(training: Training) -> Logs:
+        placement = training.placement
+        # Processes agree about signals through a collective, which must not overlap the evaluation's.
+        between = (lambda: None) if placement.shared else training.check_signals
+        return evaluation.run(inputs(training.stepper), placement, training.hooks, Progress(0), between)
 
-@dataclass(frozen=True)
-class Validation:
-    """An evaluation after each epoch. `inputs` makes what its steps are given from the training state."""
-
-    evaluation: Evaluation
-    inputs: Callable[[Any], Any]
-
-    def rehearse(self, training: Training) -> dict[str, int] | None:
+    def rehearse(training: Training) -> Ranks | None:
         """Trace a step, reading no data, so that a mistake shows now and not after an epoch."""
-        program, batch = (
-            self.evaluation.program,
-            _usual_batch(self.evaluation.data, training.job.program.one_run(training.stepper.batch)),
-        )
+        stepper = training.stepper
+        batch = _usual_batch(batches, stepper.program.one_run(stepper.batch))
         if batch is None:
             return None
-        fixed = shapes_of(self.inputs(training.stepper.state))
         try:
-            return program.figures(program.outline((), batch, fixed, training.place.platform).totals)
+            return program.ranks(program.plan((), batch, inputs(stepper), training.placement.platform).totals)
         except Error as error:
             error.add_note("This is in validation_data.")
             raise
 
-    def run(self, training: Training) -> dict[str, Any]:
-        fixed = self.inputs(training.stepper.state)
-        # Processes agree about signals through a collective, which must not overlap the evaluation's.
-        between = (lambda: None) if training.place.shared else training.check_signals
-        return self.evaluation.run(fixed, training.place, training.hooks, Progress(0), between)
+    return Validation(run, rehearse)
 
 
-def _usual_batch(data: Dataset, trained_on: Any) -> Any:
+def _usual_batch(data: Dataset, trained_on: Shapes) -> Shapes:
     """The shapes of a batch of `data`, or None. A size that only reading would tell is the training batch's."""
     specs, structure = jax.tree.flatten(data._usual_spec)
     if not all(is_numeric(spec.dtype) for spec in specs):

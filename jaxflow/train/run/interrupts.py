@@ -26,6 +26,6 @@ class Interrupts:
         signal.raise_signal(number)
         raise SystemExit(128 + number)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: object) -> None:
         self.received = number
         self.close()

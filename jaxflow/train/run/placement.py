@@ -12,12 +12,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.train.aliases import Array, PyTree
+from jaxflow.train.trees import is_key, whole
 
 
 class Placement:
     """The devices of one run. `mesh` is the argument of `fit`; `tree` is the state it starts from."""
 
-    def __init__(self, mesh: Mesh | str | None, tree: Any) -> None:
+    def __init__(self, mesh: Mesh | str | None, tree: PyTree) -> None:
         arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
         if any(isinstance(array, jax.core.Tracer) for array in arrays):
             raise UsageError(
@@ -46,26 +48,26 @@ class Placement:
             return self.mesh.devices.flat[0].platform
         return next(iter(self.put(np.int32(0)).devices())).platform
 
-    def put(self, tree: Any, like: Any = None) -> Any:
+    def put(self, tree: PyTree, like: PyTree = None) -> PyTree:
         """A copy of `tree` that may be donated. Leaves keep their sharding, or take that of `like`'s."""
         return jax.tree.map(self._put, tree, tree if like is None else like)
 
-    def view(self, tree: Any) -> Any:
+    def view(self, tree: PyTree) -> PyTree:
         """`tree` on these devices, to be read only: what is already in place is not copied."""
         return jax.tree.map(lambda leaf: self._put(leaf, leaf, copy=False), tree)
 
-    def layout(self, tree: Any) -> tuple[Any, ...] | None:
+    def shardings(self, tree: PyTree) -> tuple[NamedSharding, ...] | None:
         """The replicated sharding and then that of each leaf, if there is a mesh."""
         return None if self.mesh is None else (self.default, *map(self._sharding, jax.tree.leaves(tree)))
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: int) -> list[int]:
         """What each process has for this number. Returns once all of them have asked."""
         if not self.shared:
             return [value]
         with jax.transfer_guard("allow"):
             return np.asarray(multihost_utils.process_allgather(np.int32(value))).tolist()
 
-    def _sharding(self, leaf: Any) -> Any:
+    def _sharding(self, leaf: Array) -> Any:
         if self.mesh is None or not _is_spread(leaf) or leaf.sharding.is_fully_replicated:
             return self.default
         if leaf.sharding.mesh.shape != self.mesh.shape:
@@ -75,7 +77,7 @@ class Placement:
             )
         return NamedSharding(self.mesh, leaf.sharding.spec)
 
-    def _put(self, leaf: Any, like: Any, copy: bool = True) -> Any:
+    def _put(self, leaf: Array, like: PyTree, copy: bool = True) -> Array:
         if is_key(leaf):
             data = jax.random.key_data(leaf)
             return jax.random.wrap_key_data(self._put(data, data, copy), impl=jax.random.key_impl(leaf))
@@ -89,31 +91,11 @@ class Placement:
                 # Spreading an array over a mesh reuses its buffer, whatever may_alias says.
                 moved = leaf if self.mesh is None else jax.device_put(leaf, sharding)
                 return jax.device_put(moved, sharding, may_alias=not copy)
-        array = np.array(narrow(to_host(leaf), "The state"))
+        array = np.array(narrow(jax.device_get(whole(leaf)), "The state"))
         if self.shared:  # device_put would compare the value across processes, and wait for them
             return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
         return jax.device_put(array, sharding)
 
 
-def is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def whole(tree: Any) -> Any:
-    """`tree`, with any array that is split among processes gathered. Every process must call this."""
-
-    def gather(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated:
-            return leaf
-        return multihost_utils.process_allgather(leaf, tiled=True)
-
-    return jax.tree.map(gather, tree)
-
-
-def to_host(tree: Any) -> Any:
-    """`tree` as NumPy arrays."""
-    return jax.device_get(whole(tree))
-
-
-def _is_spread(leaf: Any) -> bool:
+def _is_spread(leaf: Array) -> bool:
     return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)

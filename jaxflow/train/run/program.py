@@ -1,21 +1,26 @@
 """The compiled program that takes many steps in one dispatch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jaxflow.core.errors import UsageError
-from jaxflow.train.metrics.labels import SkippingBadLabels
+from jaxflow.data.readers.feed import Batches
+from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Ranks, Shapes, State, StepInputs
 from jaxflow.train.metrics.metric import Mean, Metric
 from jaxflow.train.model.staleness import Watch
 from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
+from jaxflow.train.trees import shapes_of
 
-# step(state, batch, index within the epoch, what no step changes) -> (state, scores)
-Step = Callable[[Any, Any, Any, Any], tuple[Any, Scores]]
+# step(state, batch, index within the epoch, step inputs) -> (state, scores)
+Step = Callable[[State, Batch, Array, StepInputs], tuple[State, Scores]]
+# advance(state, totals or None before the first step, batch, step inputs) -> (state, totals, scores)
+Advance = Callable[[State, Totals | None, Batch, StepInputs], tuple[State, Totals, Scores]]
 
 MAX_STEPS = 256
 # The arithmetic in one dispatch: a fraction of a second, so that progress and Ctrl-C stay prompt.
@@ -28,82 +33,69 @@ class Mode(NamedTuple):
     looped: bool  # False: one step, with no loop around it
     step_logs: bool  # also return the totals of the last step alone
     halts: bool  # take no step after one whose loss is not finite
-    layout: tuple[Any, ...] | None  # the sharding of the totals, then of each leaf of the state
-    weighted: bool = False  # also return whether any step's `Scores.hid_nan` was set
+    shardings: tuple[NamedSharding, ...] | None  # that of the totals, then of each leaf of the state
 
 
-class Outline(NamedTuple):
+class Plan(NamedTuple):
     """What tracing one step shows."""
 
-    state: Any
-    totals: Totals
+    state: Shapes
+    totals: Totals  # empty
     looped: bool
     steps: int  # in one dispatch or, if not looped, between two waits for the device
-    weighted: bool
+    weighted: bool  # whether the step sets `Scores.hid_nan`
 
 
-class Program:
-    """A step, its metrics, and the compiled loops over it.
+class Carry(NamedTuple):
+    """What each step of a dispatch hands to the next."""
 
-    `functions` are the user's that the step calls. If a variable that they read changes, the program raises.
-    """
+    state: State
+    totals: Totals
+    hid_nan: Array  # whether any step's `Scores.hid_nan` was set; None without weights
+    last: Totals | None  # of the latest step alone, with `Mode.step_logs`
+    next_batch: Array
 
-    def __init__(self, step: Step, metrics: Mapping[str, Any], functions: Sequence[Any] = ()) -> None:
-        self._step = step
-        updates = [metric.fn if isinstance(metric, Mean) else metric.update for metric in metrics.values()]
-        self._watch = Watch([*functions, *updates], self._trace_afresh) if functions else None
-        # Jitted, so that outlining the step and compiling it share one trace.
-        self.step = jax.jit(self._checked_step, inline=True)
-        self.metrics = metrics
+
+class StepProgram:
+    """The compiled loops over a step. With a `watch`, they raise once a variable that the step reads changes."""
+
+    def __init__(self, advance: Advance, metrics: Metrics, watch: Watch | None = None) -> None:
+        self._advance, self._metrics, self._watch = advance, metrics, watch
         self.run = jax.jit(self._run, static_argnums=0, donate_argnums=1)
         # For each device or sharding, what keeps `run`'s bounds there, so that later runs need not send them.
-        self.bounds: dict[Any, Callable[[int, int], jax.Array]] = {}
+        self.bounds: dict[object, Callable[[int, int], jax.Array]] = {}
         self._first = jax.jit(lambda batches: batches.at(0))
-        self._traced = jax.jit(self.advance)
+        self._trace = jax.jit(advance).trace
 
-    def advance(self, state: Any, totals: Any, batch: Any, fixed: Any) -> tuple[Any, Totals, Scores]:
-        """One step. `totals` may be None, before the first."""
-        state, scores = self.step(state, batch, jnp.int32(0) if totals is None else totals.steps, fixed)
-        return state, add_scores(totals, scores, self.metrics), scores
-
-    def afresh(self) -> "Program":
-        """The same step, with nothing traced yet."""
-        return Program(self._step, self.metrics)
-
-    def check_current(self, state: Any, fixed: Any) -> None:
+    def check_current(self, state: State, inputs: StepInputs) -> None:
         """Raise if what was compiled no longer is what the user's functions compute."""
         if self._watch is not None:
-            self._watch.check(state, fixed)
+            self._watch.check(state, inputs)
 
-    def empty(self, scores: Scores) -> Totals:
-        return empty_totals(scores, self.metrics)
+    def result(self, totals: Totals) -> Logs:
+        return results(totals, self._metrics)
 
-    def result(self, totals: Totals) -> dict[str, Any]:
-        return results(totals, self.metrics)
-
-    def figures(self, totals: Totals) -> dict[str, int]:
+    def ranks(self, totals: Totals) -> Ranks:
         """The names that `result` will give, each with its number of axes."""
         names = [f"{name}_loss" for name in totals.losses if name]
         ranks = dict.fromkeys(["loss"] * bool(totals.losses) + names + sorted(totals.logs), 0)
-        for name, metric in self.metrics.items():
-            ranks[name] = metric._rank() if isinstance(metric, Metric | SkippingBadLabels) else 0
-        return ranks
+        return ranks | {name: m._rank() if isinstance(m, Metric) else 0 for name, m in self._metrics.items()}
 
-    def batch_shapes(self, batches: Any) -> Any:
+    def batch_shapes(self, batches: Batches) -> Shapes:
         return shapes_of(self._first.eval_shape(batches))
 
-    def one_run(self, batch: Any) -> Any:
+    def one_run(self, batch: Shapes) -> Shapes:
         """The shapes of one run's part of a batch."""
         return batch
 
-    def outline(self, state: Any, batch: Any, fixed: Any, platform: str) -> Outline:
-        """The shapes that a step returns, its empty totals, and the fixed rule for how to run it."""
-        shapes, trace = (shapes_of(state), None, batch, shapes_of(fixed)), self._traced.trace
-        traced = trace(*shapes) if self._watch is None else self._watch.trace(trace, *shapes)
+    def plan(self, state: State, batch: Shapes, inputs: StepInputs, platform: str) -> Plan:
+        """Trace one step, and choose how to run it by a rule that no timing enters."""
+        shapes = shapes_of(state), None, batch, shapes_of(inputs)
+        traced = self._trace(*shapes) if self._watch is None else self._watch.trace(self._trace, *shapes)
         after, totals, scores = traced.out_info
         _check_carried(state, after)
         with jax.transfer_guard("allow"):  # a user's metric may make its first state with jax.numpy
-            empty = jax.device_get(self.empty(scores))
+            empty = jax.device_get(empty_totals(scores, self._metrics))
         empty = jax.tree.map(
             lambda zero, like: np.broadcast_to(zero, like.shape).astype(like.dtype), empty, totals
         )
@@ -112,55 +104,67 @@ class Program:
         looped = not (platform == "cpu" and convolves)
         budget = CPU_FLOPS if platform == "cpu" else ACCELERATOR_FLOPS
         steps = max(1, min(MAX_STEPS, int(budget / max(flops, 1))))
-        return Outline(after, empty, looped, steps, scores.hid_nan is not None)
+        return Plan(after, empty, looped, steps, scores.hid_nan is not None)
 
-    def _checked_step(self, state: Any, batch: Any, index: Any, fixed: Any) -> tuple[Any, Scores]:
-        self.check_current(state, fixed)  # this runs when a new shape is traced
-        return self._step(state, batch, index, fixed)
-
-    def _trace_afresh(self, *shapes: Any) -> jax.stages.Traced:
-        return self.afresh()._traced.trace(*shapes)
-
-    def _run(self, mode: Mode, state: Any, totals: Totals, fixed: Any, batches: Any, bounds: Any) -> Any:
+    def _run(
+        self,
+        mode: Mode,
+        state: State,
+        totals: Totals,
+        hid_nan: Array,
+        inputs: StepInputs,
+        batches: Batches,
+        bounds: Array,
+    ) -> Carry:
         """The steps from `bounds[0]` up to `bounds[1]`. These are traced, so any cut gives the same bits."""
 
-        def body(carry: Any) -> Any:
-            index, state, totals, last, hid_nan = carry
-            state, totals, scores = self.advance(state, totals, batches.at(index), fixed)
+        def body(carry: Carry) -> Carry:
+            batch = batches.at(carry.next_batch)
+            state, totals, scores = self._advance(carry.state, carry.totals, batch, inputs)
             if mode.halts:
                 totals = totals._replace(diverged=has_diverged(scores))
-            if mode.step_logs:
-                last = add_scores(None, scores, self.metrics)
-            if mode.weighted:
-                hid_nan |= scores.hid_nan.any()
-            return index + 1, state, totals, last, hid_nan
+            last = add_scores(None, scores, self._metrics) if mode.step_logs else None
+            hid_nan = None if carry.hid_nan is None else carry.hid_nan | scores.hid_nan.any()
+            return Carry(state, totals, hid_nan, last, carry.next_batch + 1)
 
-        def goes_on(carry: Any) -> Any:
-            index, _, totals, *_ = carry
-            return (index < bounds[1]) & ~totals.diverged if mode.halts else index < bounds[1]
+        def goes_on(carry: Carry) -> Array:
+            has_more = carry.next_batch < bounds[1]
+            return has_more & ~carry.totals.diverged if mode.halts else has_more
 
-        carry = (
-            bounds[0],
-            state,
-            totals,
-            totals if mode.step_logs else None,
-            np.False_ if mode.weighted else None,
-        )
-        _, state, totals, last, hid_nan = (
-            jax.lax.while_loop(goes_on, body, carry) if mode.looped else body(carry)
-        )
-        if mode.layout is not None:
+        carry = Carry(state, totals, hid_nan, totals if mode.step_logs else None, bounds[0])
+        state, *figures, _ = jax.lax.while_loop(goes_on, body, carry) if mode.looped else body(carry)
+        if mode.shardings is not None:
             leaves, structure = jax.tree.flatten(state)
-            state = structure.unflatten(map(jax.lax.with_sharding_constraint, leaves, mode.layout[1:]))
-            totals, last, hid_nan = jax.lax.with_sharding_constraint((totals, last, hid_nan), mode.layout[0])
-        return state, totals, last, hid_nan
+            state = structure.unflatten(map(jax.lax.with_sharding_constraint, leaves, mode.shardings[1:]))
+            figures = jax.lax.with_sharding_constraint(figures, mode.shardings[0])
+        return Carry._make((state, *figures, None))
 
 
-def shapes_of(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+def advancing(step: Step, metrics: Metrics) -> Advance:
+    """`step`, followed by adding its scores to the totals."""
+    # Jitted, so that planning and compiling share one trace; and a new function, so that no earlier call does.
+    jitted = jax.jit(lambda *arguments: step(*arguments), inline=True)
+
+    def advance(state: State, totals: Totals | None, batch: Batch, inputs: StepInputs) -> PyTree:
+        state, scores = jitted(state, batch, jnp.int32(0) if totals is None else totals.steps, inputs)
+        return state, add_scores(totals, scores, metrics), scores
+
+    return advance
 
 
-def _check_carried(before: Any, after: Any) -> None:
+def step_program(step: Step, metrics: Metrics, functions: Sequence[object]) -> StepProgram:
+    """The program of a step that calls these `functions` of the user's."""
+    updates = [metric.fn if isinstance(metric, Mean) else metric.update for metric in metrics.values()]
+    watch = Watch([*functions, *updates], lambda *shapes: jax.jit(advancing(step, metrics)).trace(*shapes))
+
+    def checked(state: State, batch: Batch, index: Array, inputs: StepInputs) -> tuple[State, Scores]:
+        watch.check(state, inputs)  # this runs when a new shape is traced
+        return step(state, batch, index, inputs)
+
+    return StepProgram(advancing(checked, metrics), metrics, watch)
+
+
+def _check_carried(before: State, after: State) -> None:
     if jax.tree.structure(before) != jax.tree.structure(after):
         raise UsageError(
             "A step must return a state with the structure it was given, but "

@@ -2,14 +2,14 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxflow.core.errors import ArgumentError
+from jaxflow.train.aliases import Figure, Logs
 
-Logs = Mapping[str, Any]
 BAR_SECONDS, LINE_SECONDS = 0.2, 30.0
 
 
@@ -72,7 +72,7 @@ def _figures(logs: Logs) -> str:
     return "  ".join(f"{name} {text}" for name, value in logs.items() if (text := _figure(value)))
 
 
-def _figure(value: Any) -> str:
+def _figure(value: Figure) -> str:
     if isinstance(value, list) and np.ndim(value) == 1:  # the runs of a sweep
         finite = [number for number in value if np.isfinite(number)] or [np.nan]
         return f"{_figure(min(finite))} to {_figure(max(finite))}"

@@ -2,72 +2,77 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from jaxflow.train.callbacks.callback import Hooks
-from jaxflow.train.run.cursor import Cursor
+from jaxflow.train.aliases import Array, PyTree, Shapes, State, StepInputs
+from jaxflow.train.hooks import Hooks
+from jaxflow.train.run.cursor import FeedCursor
 from jaxflow.train.run.placement import Placement
-from jaxflow.train.run.program import MAX_STEPS, Mode, Outline, Program
+from jaxflow.train.run.program import MAX_STEPS, Mode, Plan, StepProgram
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.scoring.totals import Totals, check_labels
 
 
+@dataclass
 class Stepper:
-    """Owns the state, which each dispatch donates to the next. `phase` is "train" or "test"."""
+    """Holds the state, which each dispatch donates to the next, and the totals of the epoch under way.
 
-    def __init__(
-        self, program: Program, place: Placement, hooks: Hooks, phase: str, state: Any, chunk: int | None
-    ) -> None:
-        self.program, self.place, self.hooks, self.phase = program, place, hooks, phase
-        self.state, self.chunk = state, chunk
-        self.outline: Outline | None = None
-        self.batch: Any = None
-        self.halts = phase == "train" and hooks.halts
-        self.step_logs = hooks.wants_steps(phase)
-        put = functools.lru_cache(MAX_STEPS)(lambda *pair: place.put(np.array(pair, np.int32)))
-        self._bounds = program.bounds.setdefault(place.default, put)
-        self.fixed: Any = None  # what every step is given besides the state
-        self.on_prepared: Callable[[Outline], None] = lambda outline: None
-        self.reset()
+    Between dispatches its owner may replace `state` and `inputs`. It alone writes the other fields.
+    """
 
-    def reset(self) -> None:
-        """Begin an epoch."""
-        self.totals: Any = None
-        self.steps = 0
-        self.diverged = False
-        self.hid_nan = False  # whether a weight of 0 has kept a NaN out of a finite loss
-        self._unread: list[jax.Array] = []  # the same, for the latest dispatches
+    program: StepProgram
+    placement: Placement
+    hooks: Hooks
+    phase: str  # "train" or "test"
+    state: State
+    inputs: StepInputs = None
+    chunk: int | None = None  # the most steps in a dispatch, if the user has said
+    on_planned: Callable[[Plan], None] = lambda plan: None
 
-    def prepare(self, batch: Any) -> Outline:
+    def __post_init__(self) -> None:
+        self._halts = self.phase == "train" and self.hooks.halts
+        self._step_logs = self.hooks.wants_steps(self.phase)
+        put = self.placement.put
+        kept = functools.lru_cache(MAX_STEPS)(lambda *pair: put(np.array(pair, np.int32)))
+        self._bounds = self.program.bounds.setdefault(self.placement.default, kept)
+        self._plan: Plan | None = None
+        self._nothing_hidden: Array = None
+        self.batch: Shapes = None
+        self.begin_epoch()
+
+    def begin_epoch(self, totals: PyTree = None, steps: int = 0) -> None:
+        """Start to count afresh, or from a checkpoint's `totals` of so many `steps`."""
+        self.totals, self.steps, self.diverged = totals, steps, False
+        self.hid_nan = self._nothing_hidden  # whether a weight of 0 has kept a NaN out of a finite loss
+
+    def prepare(self, batch: Shapes) -> Plan:
         """Learn from the shapes of a batch how to run."""
-        self.batch = batch
-        outline = self.program.outline(self.state, batch, self.fixed, self.place.platform)
+        plan = self.program.plan(self.state, batch, self.inputs, self.placement.platform)
         # A state that starts as integer zero and then adds floats must be float from the start.
         self.state = jax.tree.map(
-            lambda leaf, after: leaf if leaf.dtype == after.dtype else leaf.astype(after.dtype),
+            lambda leaf, like: leaf if leaf.dtype == like.dtype else leaf.astype(like.dtype),
             self.state,
-            outline.state,
+            plan.state,
         )
-        self.mode = Mode(
-            outline.looped, self.step_logs, self.halts, self.place.layout(self.state), outline.weighted
-        )
-        self.empty = self.place.put(outline.totals)
-        self.outline = outline
-        self.on_prepared(outline)
-        return outline
+        self._mode = Mode(plan.looped, self._step_logs, self._halts, self.placement.shardings(self.state))
+        self._empty = self.placement.put(plan.totals)
+        self.hid_nan = self._nothing_hidden = self.placement.put(np.False_) if plan.weighted else None
+        self.batch, self._plan = batch, plan
+        self.on_planned(plan)
+        return plan
 
     def run(
-        self, cursor: Cursor, limit: int | None, progress: Progress, between: Callable[[], int | None]
+        self, cursor: FeedCursor, limit: int | None, progress: Progress, between: Callable[[], int | None]
     ) -> None:
         """Step until the data ends, `limit` steps are taken or a callback stops the run.
 
         `between` is called between chunks, and returns how many steps may pass before its next call.
         """
-        if self.outline is not None and self.hooks.callbacks:
-            self.program.check_current(self.state, self.fixed)
+        if self._plan is not None and self.hooks.callbacks:
+            self.program.check_current(self.state, self.inputs)
         while not (self.diverged or (self.phase == "train" and self.hooks.stopped)):
             allowed = between()
             if self.steps == limit or self.diverged:
@@ -76,28 +81,26 @@ class Stepper:
             segment = cursor.next(min(n for n in (self._chunk(), allowed, remaining) if n is not None))
             if segment is None:
                 break
-            outline = self.outline or self.prepare(self.program.batch_shapes(segment.batches))
-            if self.step_logs:
+            plan = self._plan or self.prepare(self.program.batch_shapes(segment.batches))
+            if self._step_logs:
                 self.hooks.call(f"on_{self.phase}_batch_begin", self.steps, {})
-            before, done = self.empty if self.totals is None else self.totals, self.steps
+            before, done = self._empty if self.totals is None else self.totals, self.steps
             bounds = self._bounds(segment.start, segment.stop)
-            self.state, self.totals, last, hid_nan = self.program.run(
-                self.mode, self.state, before, self.fixed, segment.batches, bounds
+            self.state, self.totals, self.hid_nan, last, _ = self.program.run(
+                self._mode, self.state, before, self.hid_nan, self.inputs, segment.batches, bounds
             )
-            if hid_nan is not None:
-                self._unread.append(hid_nan)
             self.steps += segment.stop - segment.start
-            if self.step_logs or (self.halts and not self.mode.looped):
+            if self._step_logs or (self._halts and not plan.looped):
                 before, done = self.totals, self.steps
-            elif not outline.looped and done % outline.steps:
+            elif not plan.looped and done % plan.steps:
                 continue
             if done:
                 self._inspect(before)
                 progress.update(done, functools.partial(self.program.result, before))
-            if self.step_logs:
+            if self._step_logs:
                 self.hooks.call(f"on_{self.phase}_batch_end", done - 1, self.program.result(last))
-        if self.step_logs:
-            self.program.check_current(self.state, self.fixed)
+        if self._step_logs:
+            self.program.check_current(self.state, self.inputs)
         self.wait()
 
     def wait(self) -> None:
@@ -107,13 +110,10 @@ class Stepper:
 
     def _inspect(self, totals: Totals) -> None:
         check_labels(jax.device_get(totals.bad_label))
-        if finished := len(self._unread) - (totals is not self.totals and bool(self._unread)):
-            self.hid_nan |= any(jax.device_get(self._unread[:finished]))
-            del self._unread[:finished]
-        if self.halts and jax.device_get(totals.diverged):
+        if self._halts and jax.device_get(totals.diverged):
             self.diverged, self.steps = True, int(jax.device_get(totals.steps))
 
     def _chunk(self) -> int:
-        if self.outline is None or self.step_logs or not self.outline.looped:
+        if self._plan is None or self._step_logs or not self._plan.looped:
             return 1
-        return self.chunk or self.outline.steps
+        return self.chunk or self._plan.steps

@@ -2,82 +2,86 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, StateError, UsageError
-from jaxflow.core.keys import seed_words
+from jaxflow.core.keys import Seed, seed_words
 from jaxflow.data.dataset import Dataset
-from jaxflow.train.callbacks.callback import Figures, Hooks
-from jaxflow.train.checkpoint.checkpoint import as_checkpoint
-from jaxflow.train.checkpoint.leaves import outline_difference, outline_of
-from jaxflow.train.run.cursor import Cursor
+from jaxflow.data.readers.feed import Feed
+from jaxflow.train.aliases import Figure, Logs, Params, Ranks, Shapes, State, StepInputs
+from jaxflow.train.checkpoint.backend import Snapshot
+from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint
+from jaxflow.train.checkpoint.identity import Describe, RunIdentity
+from jaxflow.train.checkpoint.leaves import signature_difference, signature_of
+from jaxflow.train.hooks import Callback, Figures, Hooks
+from jaxflow.train.run.cursor import FeedCursor
 from jaxflow.train.run.interrupts import Interrupts
 from jaxflow.train.run.placement import Placement
-from jaxflow.train.run.program import MAX_STEPS, Outline, Program
+from jaxflow.train.run.program import MAX_STEPS, Plan, StepProgram
 from jaxflow.train.run.progress import Progress
-from jaxflow.train.run.resume import Describe, Resumer
+from jaxflow.train.run.resume import Moment, Resumer, saved_totals
 from jaxflow.train.run.stepper import Stepper
-from jaxflow.train.scoring.weights import warn_of_nan_params
+from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.state import Run, TrainState
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(NamedTuple):
     """The arguments that `fit`, `loop` and `sweep` share."""
 
-    epochs: int = 1
-    seed: Any = None
-    steps_per_epoch: int | None = None
-    initial_epoch: int | None = None
-    callbacks: Any = ()
-    checkpoint: Any = None
-    steps_per_execution: int | None = None
-    mesh: Any = None
-    verbose: int | str = "auto"
+    epochs: int
+    seed: Seed | None
+    steps_per_epoch: int | None
+    initial_epoch: int | None
+    callbacks: Iterable[Callback]
+    checkpoint: Checkpoint | None
+    steps_per_execution: int | None
+    mesh: jax.sharding.Mesh | str | None
+    verbose: int | str
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
+        return cls._make(arguments[name] for name in cls._fields)
 
 
-class Validates(Protocol):
-    """What scores the state after each epoch."""
+class Validation(NamedTuple):
+    """What scores the state after each epoch; by default, nothing."""
 
-    def rehearse(self, training: "Training") -> dict[str, int] | None:
-        """Raise what can be foreseen. Return the names of the figures with their ranks, if they are known."""
+    run: Callable[["Training"], Logs] = lambda training: {}
+    # Raises what can be foreseen, and gives the figures that `run` will, or None if only running tells.
+    rehearse: Callable[["Training"], Ranks | None] = lambda training: {}
 
-    def run(self, training: "Training") -> dict[str, Any]: ...
 
-
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """What differs between `fit`, `loop` and `sweep`."""
 
-    program: Program
-    fixed: Callable[[int, int], Any]  # (seed, epoch) -> what each step of that epoch is given
-    validation: Validates | None = None
-    params: Callable[[Any], Any] | None = None  # state -> the parameters that an optimiser trains
+    program: StepProgram
+    step_inputs: Callable[[int, int], StepInputs]  # from the seed and the epoch
+    validation: Validation
+    params: Callable[[State], Params] | None = None  # the part of the state that an optimiser trains
     describe: Describe | None = None
-    cursor: Callable[..., Cursor] = Cursor
+    make_feed: Callable[..., object] = Feed
 
 
 class Training:
-    """One call of `fit` or `loop`."""
+    """One call of `fit` or `loop`. It owns the epoch, the history, and the parts that do the rest."""
 
-    def __init__(self, job: Job, state: Any, data: Dataset, settings: Settings) -> None:
+    def __init__(self, job: Job, state: State, data: Dataset, settings: Settings) -> None:
         self.job, self.data = job, data
-        self.place = Placement(settings.mesh, state)
-        self.is_leader = self.place.is_leader
+        self.placement = Placement(settings.mesh, state)
+        self.is_leader = self.placement.is_leader
         self.epochs = integer(settings.epochs, "epochs", 0)
         self.steps_per_epoch = optional_count(settings.steps_per_epoch, "steps_per_epoch")
-        self.chunk = optional_count(settings.steps_per_execution, "steps_per_execution")
+        chunk = optional_count(settings.steps_per_execution, "steps_per_execution")
         self.total = self.steps_per_epoch or steps_in(data, "fit", "steps_per_epoch")
         self.checkpoint = as_checkpoint(settings.checkpoint)
         self.progress = Progress(settings.verbose, self.is_leader)
         self.hooks = Hooks(settings.callbacks, self)
-        self.history: dict[str, list[Any]] = {}
+        self.history: dict[str, list[Figure]] = {}
 
         carries_on = isinstance(state, TrainState)
         seed, epoch, step = jax.device_get((state.seed, state.epoch, state.step)) if carries_on else (0, 0, 0)
@@ -91,58 +95,59 @@ class Training:
         if carries_on:
             state = state.replace(seed=np.array(seed_words(self.seed)), epoch=np.int32(self.epoch))
 
+        state = self.placement.put(state)
         self.stepper = Stepper(
-            job.program, self.place, self.hooks, "train", self.place.put(state), self.chunk
+            job.program, self.placement, self.hooks, "train", state, chunk=chunk, on_planned=self._rehearse
         )
-        self.stepper.on_prepared = self._rehearse
-        self.looks_for_nan = job.params is not None
-        runs_on = self.steps_per_epoch is not None
-        self.cursor = job.cursor(data, self.seed, self.chunk or MAX_STEPS, self.place.mesh, runs_on)
+        self.looks_for_nan = True
+        mesh, runs_on = self.placement.mesh, self.steps_per_epoch is not None
+        self.cursor = FeedCursor(data, self.seed, chunk or MAX_STEPS, mesh, runs_on, job.make_feed)
         self.resumer: Resumer | None = None
 
     @property
     def step(self) -> int:
         return self.steps_before + self.stepper.steps
 
-    def copy_state(self) -> Any:
-        return self.place.put(self.stepper.state)
+    def copy_state(self) -> State:
+        return self.placement.put(self.stepper.state)
 
-    def replace_state(self, state: Any) -> None:
+    def replace_state(self, state: State) -> None:
         current = self.stepper.state
         if jax.tree.structure(state) != jax.tree.structure(current):
             raise UsageError(f"A hook may return None or a changed state, not {jax.tree.structure(state)}.")
-        state = self.place.put(state, like=current)
-        if difference := outline_difference(outline_of(current, "state"), outline_of(state, "state")):
+        state = self.placement.put(state, like=current)
+        if difference := signature_difference(signature_of(current, "state"), signature_of(state, "state")):
             raise UsageError(f"A hook must keep the shapes and dtypes of the state: {difference}")
         self.stepper.state = state
 
     def run(self) -> Run:
+        stepper = self.stepper
         with contextlib.ExitStack() as stack:
             stack.callback(self.cursor.close)
             stack.callback(self.progress.close)
-            found = None
-            if self.checkpoint is not None and self.job.describe is not None:
-                self.resumer = stack.enter_context(
-                    contextlib.closing(Resumer(self.checkpoint, self, self.job.describe))
-                )
-                found = self.resumer.find()
+            snapshot = None
+            if self.checkpoint is not None and (describe := self.job.describe):
+                identity = RunIdentity(stepper.state, self.data, self.seed, self.steps_per_epoch, describe)
+                self.resumer = Resumer(self.checkpoint, identity, self.placement)
+                stack.callback(self.resumer.close)
+                snapshot = self.resumer.find(stepper.state)
                 self.interrupts = stack.enter_context(contextlib.closing(Interrupts()))
             stack.enter_context(self.hooks)
             self.hooks.call("on_train_begin", {})
-            self.stepper.fixed = self._fixed()
-            if self.resumer and found:
-                self.resumer.restore(found[1])
-                self.progress.say(f"Resuming from {found[0]}")
-            self._seek(exactly=found is not None)
-            del found
+            stepper.inputs = self._step_inputs()
+            if self.resumer and snapshot and snapshot.info["epoch"] >= self.epoch:
+                self._resume(self.resumer, snapshot)
+            else:
+                self._seek(exactly=False)
+            del snapshot
             while self.epoch < self.epochs and not self.hooks.stopped and self._run_epoch():
                 pass
             if self.resumer:
                 self.resumer.wait()
                 self.check_signals()
             self.hooks.call("on_train_end", {name: values[-1] for name, values in self.history.items()})
-            self.position = self.cursor.get_state() if self.cursor.runs_on else None
-        state = self.stepper.state
+            self.position = self.cursor.position() if self.cursor.runs_on else None
+        state = stepper.state
         if isinstance(state, TrainState):
             state = state.replace(_position=self.position)
         return Run(state, self.history, self.seed)
@@ -151,22 +156,46 @@ class Training:
         """If any process has been told to stop, save and leave."""
         if self.resumer is None:
             return
-        if self.place.shared:
+        if self.placement.shared:
             self.stepper.wait()
-        if number := max(self.place.gather(self.interrupts.received)):
+        if number := max(self.placement.gather(self.interrupts.received)):
             self._save_steps()
             self.resumer.wait()
             self.progress.close()
             self.progress.say(f"Stopped at step {self.step}; the same call resumes from {self.checkpoint}")
             self.interrupts.leave(number)
 
-    def _fixed(self) -> Any:
-        return self.place.put(self.job.fixed(self.seed, self.epoch))
+    def _step_inputs(self) -> StepInputs:
+        return self.placement.put(self.job.step_inputs(self.seed, self.epoch))
 
-    def _rehearse(self, outline: Outline) -> None:
+    def _resume(self, resumer: Resumer, snapshot: Snapshot) -> None:
+        stepper = self.stepper
+        moment = resumer.restore(snapshot, stepper.state)
+        stepper.state = self.placement.put(moment.state, like=stepper.state)
+        self.epoch, self.history = moment.epoch, moment.history
+        self.position = moment.position or self.position
+        for name, callback in self.hooks.named().items():
+            if name in moment.callbacks:
+                callback.set_state(moment.callbacks[name])
+        # An epoch that is already longer than a new steps_per_epoch is counted afresh from here.
+        if 0 < moment.steps_in_epoch <= (self.steps_per_epoch or moment.steps_in_epoch):
+            batch = resumer.identity.batch
+            empty = stepper.prepare(self._first_batch() if batch is None else batch).totals
+            stepper.begin_epoch(self.placement.put(saved_totals(snapshot, empty)), moment.steps_in_epoch)
+        self.steps_before, self.saved_at = moment.step - stepper.steps, moment.step
+        self.progress.say(f"Resuming from {snapshot.source}")
+        self._seek(exactly=True)
+
+    def _first_batch(self) -> Shapes:
+        self.cursor.start(0)
+        segment = self.cursor.next(1)
+        assert segment is not None  # The order is that of a run which had batches.
+        return self.job.program.batch_shapes(segment.batches)
+
+    def _rehearse(self, plan: Plan) -> None:
         """Raise before the first step what would be raised at the end of the first epoch."""
-        figures = self.job.program.figures(outline.totals)
-        validated = {} if self.job.validation is None else self.job.validation.rehearse(self)
+        figures = self.job.program.ranks(plan.totals)
+        validated = self.job.validation.rehearse(self)
         figures |= {f"val_{name}": rank for name, rank in (validated or {}).items()}
         self.hooks.rehearse(Figures(figures, validation_unknown=validated is None))
 
@@ -174,7 +203,7 @@ class Training:
         """Go to where the checkpoint or the state left the data. A state may have been given other data."""
         if self.position is not None:
             with contextlib.nullcontext() if exactly else contextlib.suppress(StateError):
-                return self.cursor.set_state(self.position)
+                return self.cursor.seek(self.position)
         if self.cursor.runs_on:
             self.cursor.start(self.epoch)
 
@@ -185,7 +214,7 @@ class Training:
             if not self.cursor.runs_on:
                 self.cursor.start(epoch)
             self.hooks.call("on_epoch_begin", epoch, {})
-        stepper.fixed = self._fixed()
+        stepper.inputs = self._step_inputs()
         self.progress.begin(f"epoch {epoch + 1}/{self.epochs}", self.total)
         stepper.run(self.cursor, self.steps_per_epoch, self.progress, self._between_chunks)
         cut_short = stepper.diverged or self.hooks.stopped
@@ -205,8 +234,7 @@ class Training:
             self._save_steps()  # so that a later call finishes this epoch
         self._end_epoch()
         if self.resumer and not cut_short:
-            self.resumer.save()
-            self.saved_at = self.step
+            self._save(self.resumer)
         return not ran_out
 
     def _end_epoch(self) -> None:
@@ -215,30 +243,30 @@ class Training:
         self._look_for_nan(logs)
         logs |= {f"val_{name}": value for name, value in self._validate().items()}
         if isinstance(stepper.state, TrainState):
-            stepper.state = stepper.state.replace(epoch=self.place.put(np.int32(self.epoch + 1)))
+            stepper.state = stepper.state.replace(epoch=self.placement.put(np.int32(self.epoch + 1)))
         self.progress.end(stepper.steps, logs)
         self.hooks.call("on_epoch_end", self.epoch, logs)
         for name, value in logs.items():
             self.history.setdefault(name, []).append(_plain(value))
         self.epoch, self.steps_before = self.epoch + 1, self.step
-        stepper.reset()
+        stepper.begin_epoch()
 
-    def _validate(self) -> dict[str, Any]:
+    def _validate(self) -> Logs:
         try:
-            return {} if self.job.validation is None else self.job.validation.run(self)
+            return self.job.validation.run(self)
         except Exception:
             # The epoch's steps are sound, so keep them. Saving needs every process, and others may not fail.
-            if self.resumer and not self.place.shared and not self.hooks.stopped:
+            if self.resumer and not self.placement.shared and not self.hooks.stopped:
                 self._save_steps()
                 self.resumer.wait()
             raise
 
-    def _look_for_nan(self, logs: dict[str, Any]) -> None:
+    def _look_for_nan(self, logs: Logs) -> None:
         """NaN parameters show in the next step's loss, but not why; and the last step has no next."""
         if self.job.params is None or not self.looks_for_nan:
             return
         is_last = self.epoch + 1 == self.epochs or self.hooks.stopped
-        if self.stepper.hid_nan or (is_last and np.isfinite(logs["loss"]).all()):
+        if jax.device_get(self.stepper.hid_nan) or (is_last and np.isfinite(logs["loss"]).all()):
             self.looks_for_nan = not warn_of_nan_params(self.job.params(self.stepper.state))
 
     def _between_chunks(self) -> int | None:
@@ -256,11 +284,21 @@ class Training:
         if self.resumer and self.step != self.saved_at:
             self.stepper.wait()
             if not self.stepper.diverged and self.stepper.steps:
-                self.resumer.save()
-                self.saved_at = self.step
+                self._save(self.resumer)
+
+    def _save(self, resumer: Resumer) -> None:
+        """Take a copy of everything now, to be written while training goes on."""
+        stepper, state = self.stepper, self.copy_state()
+        if stepper.totals is not None:
+            stepper.program.result(stepper.totals)  # raises if a step met bad data
+        callbacks = {name: callback.get_state() for name, callback in self.hooks.named().items()}
+        position = self.cursor.position(bytearray()) if stepper.steps or self.cursor.runs_on else None
+        moment = Moment(state, self.step, self.epoch, stepper.steps, position, self.history, callbacks)
+        resumer.save(moment, stepper.totals, stepper.batch)
+        self.saved_at = self.step
 
 
-def optional_count(value: Any, name: str) -> int | None:
+def optional_count(value: int | None, name: str) -> int | None:
     return None if value is None else integer(value, name, 1)
 
 
@@ -273,11 +311,11 @@ def steps_in(data: Dataset, caller: str, limit: str) -> int | None:
     return data._known_length
 
 
-def seed_number(seed: Any) -> int:
+def seed_number(seed: Seed) -> int:
     high, low = seed_words(seed)
     return int(high) << 32 | int(low)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Figure) -> Figure:
     value = jax.device_get(value) if isinstance(value, jax.Array) else value
     return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.train.aliases import Array, Sum
+
 # The most entries that one float32 reduction can count exactly.
 EXACT_ENTRIES = 2**24
 
@@ -34,29 +36,45 @@ def in_float32() -> Iterator[None]:
         _widest.reset(token)
 
 
-def zeros(shape: tuple[int, ...] = ()) -> Any:
+def zeros(shape: tuple[int, ...] = ()) -> Sum:
     """An empty sum."""
     return jax.device_put(np.zeros((2, *shape), dtype()))
 
 
-def add(total: Any, amount: Any) -> jax.Array:
+def add(total: Sum, amount: Array) -> jax.Array:
     """`total` plus `amount`, an array of the sum's shape."""
     return _add(total[0], jnp.asarray(amount, dtype()), total[1])
 
 
-def merge(a: Any, b: Any) -> jax.Array:
+def merge(a: Sum, b: Sum) -> jax.Array:
     """The sum of two sums."""
     return _add(a[0], b[0], a[1] + b[1])
 
 
-def value(total: Any) -> Any:
+def value(total: Sum) -> Array:
     """The sum: NumPy float64 when it is concrete, and of `dtype()` under `jit` or `vmap`."""
     if not isinstance(total, jax.core.Tracer):
         total = np.asarray(total, np.float64)
     return total[0] + total[1]
 
 
-def _add(a: Any, b: Any, lost: Any) -> jax.Array:
+def mean(total: Sum) -> Array:
+    """The mean, from a sum of weighted values beside the sum of their weights."""
+    return ratio(*value(total))
+
+
+def namespace(array: Array) -> Any:
+    """`jax.numpy` for a traced array, and NumPy for a concrete one."""
+    return jnp if isinstance(array, jax.core.Tracer) else np
+
+
+def ratio(top: Array, bottom: Array, empty: float = np.nan) -> Array:
+    """`top / bottom`, or `empty` where `bottom` is zero."""
+    xp = namespace(bottom)
+    return xp.where(bottom == 0, empty, top / xp.where(bottom == 0, 1, bottom))[()]
+
+
+def _add(a: Array, b: Array, lost: Array) -> jax.Array:
     # Knuth's two-sum finds the rounding error of a + b; the last line keeps the low word small.
     rounded = a + b
     finite = jnp.isfinite(rounded)

@@ -1,7 +1,7 @@
 """What a batch contributes to an epoch's figures, and their running totals."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import DataError, UsageError
-from jaxflow.core.padding import Masked
+from jaxflow.train.aliases import Array, Batch, Logs, Metrics, Outputs, State, Sum, Targets, Weight
 from jaxflow.train.scoring import sums
-from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product
+from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product, unmasked
 
 # A compiled step cannot raise, so it keeps (largest bad label, number of classes) for the host to name.
 NO_LABEL = np.iinfo(np.int32).min
@@ -20,11 +20,11 @@ NO_LABEL = np.iinfo(np.int32).min
 class Share(NamedTuple):
     """One batch's part in a mean."""
 
-    total: Any
-    weight: Any
+    total: Array
+    weight: Array
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         return self.total / jnp.where(self.weight == 0, 1, self.weight)
 
 
@@ -33,23 +33,23 @@ class Scores(NamedTuple):
 
     losses: dict[str, Share]
     logs: dict[str, Share]
-    metric_inputs: dict[str, tuple[Any, Any, Any]]
-    bad_label: Any = None
-    hid_nan: Any = None  # whether a weight of 0 kept a NaN out of a finite loss; None without weights
+    metric_inputs: dict[str, tuple[Outputs, Targets, Weight]]
+    bad_label: Array = None
+    hid_nan: Array = None  # whether a weight of 0 kept a NaN out of a finite loss; None without weights
 
 
 class Totals(NamedTuple):
     """The sums of all the `Scores` so far."""
 
-    steps: Any
-    losses: dict[str, Any]
-    logs: dict[str, Any]
-    metrics: dict[str, Any]
-    bad_label: Any
-    diverged: Any
+    steps: Array
+    losses: dict[str, Sum]
+    logs: dict[str, Sum]
+    metrics: dict[str, State]
+    bad_label: Array
+    diverged: Array
 
 
-def weighted(values: Any, weight: Any, what: str) -> Weighted:
+def weighted(values: Array, weight: Weight, what: str) -> Weighted:
     """What a user's function returned, as one real array with `weight` times any weight of its own."""
     if isinstance(values, Weighted):
         values, weight = values.values, product(values.weight, weight)
@@ -63,15 +63,19 @@ def weighted(values: Any, weight: Any, what: str) -> Weighted:
     return Weighted(values, weight)
 
 
-def share(part: Weighted, batch: Any, guesses: RowGuesses, what: str) -> Share:
+def share(part: Weighted, batch: Batch, guesses: RowGuesses, what: str) -> Share:
     """The weighted sum of `part`. A scalar with no weight stands for the mean of `batch`."""
     rows = count_rows(batch)
     values, weight = jnp.asarray(part.values), part.weight
     least = jnp.float32 if jnp.issubdtype(values.dtype, jnp.floating) else sums.dtype()
     values = values.astype(jnp.promote_types(values.dtype, least))
     if weight is not None:
-        weight = align(weight, values.shape, what) if values.ndim or np.ndim(weight) else jnp.asarray(weight)
-        weight = jnp.broadcast_to(weight.astype(values.dtype), values.shape)
+        if np.ndim(weight) and not values.ndim:
+            raise DataError(
+                f"{what} is a scalar, so weights and masks cannot be applied to it. Return a value for "
+                "each example: remove the final mean() or sum()."
+            )
+        weight = jnp.broadcast_to(align(weight, values.shape, what).astype(values.dtype), values.shape)
         return Share((weight * jnp.where(weight != 0, values, 0)).sum(), weight.sum())
     if values.ndim == 0:
         guesses.note(batch, what)
@@ -79,13 +83,13 @@ def share(part: Weighted, batch: Any, guesses: RowGuesses, what: str) -> Share:
     return Share(values.sum(), jnp.asarray(float(values.size), values.dtype))
 
 
-def log_shares(logs: Any, batch: Any, guesses: RowGuesses, source: str) -> dict[str, Share]:
+def log_shares(logs: object, batch: Batch, guesses: RowGuesses, source: str) -> dict[str, Share]:
     """The logs of a user's function, weighted so that their totals are means over examples."""
     if logs is None:
         return {}
     if not isinstance(logs, Mapping):
         raise UsageError(f"The logs of {source} must be a dict of numbers, not {type(logs).__name__}.")
-    mask = batch.mask if isinstance(batch, Masked) else None
+    _, mask = unmasked(batch)
     shares = {}
     for name, value in logs.items():
         if not isinstance(name, str):
@@ -98,7 +102,7 @@ def log_shares(logs: Any, batch: Any, guesses: RowGuesses, source: str) -> dict[
     return shares
 
 
-def empty_totals(scores: Scores, metrics: Mapping[str, Any]) -> Totals:
+def empty_totals(scores: Scores, metrics: Metrics) -> Totals:
     """The totals before any step, for scores with these names."""
     zero = np.zeros((2, 2), sums.dtype())
     return Totals(
@@ -111,16 +115,16 @@ def empty_totals(scores: Scores, metrics: Mapping[str, Any]) -> Totals:
     )
 
 
-def add_scores(totals: Totals | None, scores: Scores, metrics: Mapping[str, Any]) -> Totals:
+def add_scores(totals: Totals | None, scores: Scores, metrics: Metrics) -> Totals:
     """`totals` after one more step."""
     totals = empty_totals(scores, metrics) if totals is None else totals
     if totals.logs.keys() != scores.logs.keys():
         raise UsageError(f"Every step must log the same names, not {[*totals.logs]} and {[*scores.logs]}.")
 
-    def add(before: dict[str, Any], shares: dict[str, Share]) -> dict[str, Any]:
+    def add(before: dict[str, Sum], shares: dict[str, Share]) -> dict[str, Sum]:
         return {name: sums.add(before[name], jnp.stack(shares[name])) for name in before}
 
-    def update(name: str) -> Any:
+    def update(name: str) -> State:
         before = totals.metrics[name]
         after = metrics[name].update(before, *scores.metric_inputs[name])
         if jax.tree.structure(before) != jax.tree.structure(after):
@@ -136,13 +140,13 @@ def add_scores(totals: Totals | None, scores: Scores, metrics: Mapping[str, Any]
     )
 
 
-def worse_label(a: Any, b: Any) -> Any:
+def worse_label(a: Array, b: Array) -> Array:
     if a is None or b is None:
         return b if a is None else a
     return jnp.where(b[0] > a[0], b, a)
 
 
-def has_diverged(scores: Scores) -> Any:
+def has_diverged(scores: Scores) -> Array:
     """Whether the loss, or any log of a step that has no loss, is NaN or infinite."""
     watched = scores.losses or ({"loss": scores.logs["loss"]} if "loss" in scores.logs else scores.logs)
     return ~jnp.isfinite(jnp.array([part.total for part in watched.values()])).all()
@@ -160,24 +164,20 @@ def check_labels(bad_label: np.ndarray) -> None:
             )
 
 
-def results(totals: Totals, metrics: Mapping[str, Any]) -> dict[str, Any]:
+def results(totals: Totals, metrics: Metrics) -> Logs:
     """The figures: floats and NumPy arrays, or traced arrays if `totals` is traced."""
     traced = is_traced(totals)
     if not traced:
         totals = jax.device_get(totals)
         check_labels(totals.bad_label)
-    xp: Any = jnp if traced else np
-
-    def mean(state: Any) -> Any:
-        total, weight = sums.value(state)
-        return xp.where(weight == 0, xp.nan, total / xp.where(weight == 0, 1, weight))
-
-    parts = {name: mean(state) for name, state in totals.losses.items()}
+    xp = jnp if traced else np
+    parts = {name: sums.mean(total) for name, total in totals.losses.items()}
     figures = {}
     if parts:
         figures["loss"] = xp.where(totals.bad_label[0] == NO_LABEL, sum(parts.values()), xp.nan)
     figures |= {f"{name}_loss": value for name, value in parts.items() if name}
-    figures |= {name: mean(totals.logs[name]) for name in sorted(totals.logs, key=lambda n: (n != "loss", n))}
+    for name in sorted(totals.logs, key=lambda name: (name != "loss", name)):
+        figures[name] = sums.mean(totals.logs[name])
     with jax.transfer_guard("allow"):  # a user's metric may compute its result with jax.numpy
         figures |= {name: metric.result(totals.metrics[name]) for name, metric in metrics.items()}
         if traced:

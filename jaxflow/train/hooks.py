@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxflow.core.errors import UsageError
-from jaxflow.train.state import TrainState
-
-Logs = dict[str, Any]
+from jaxflow.train.aliases import Logs, PyTree, Ranks, State
 
 
 @dataclass
 class Figures:
     """What an epoch's logs will hold: each name with its number of axes."""
 
-    ranks: dict[str, int]
+    ranks: Ranks
     validation_unknown: bool = False  # any name that starts with `val_` may appear
 
     def may_gain(self, name: str) -> bool:
@@ -29,9 +27,24 @@ class Host(Protocol):
     @property
     def step(self) -> int: ...
 
-    def copy_state(self) -> Any: ...
+    def copy_state(self) -> State: ...
 
-    def replace_state(self, state: Any) -> None: ...
+    def replace_state(self, state: State) -> None: ...
+
+
+@dataclass
+class ReadOnlyHost:
+    """The host of `evaluate` and `predict`, which change nothing."""
+
+    state: State
+    step: int = 0
+    is_leader: bool = True
+
+    def copy_state(self) -> State:
+        return self.state
+
+    def replace_state(self, state: State) -> None:
+        raise UsageError("A callback's on_predict hooks cannot change the model, and must return None.")
 
 
 class Callback:
@@ -51,44 +64,44 @@ class Callback:
     _writes_files = False
 
     @property
-    def state(self) -> Any:
+    def state(self) -> State:
         """A copy of the current state, which stays valid however long it is kept."""
         return self._attached().copy_state()
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PyTree:
         """A copy of the current model, as validation sees it."""
         state = self.state
-        return state.eval_model if isinstance(state, TrainState) else getattr(state, "model", state)
+        return getattr(state, "eval_model", getattr(state, "model", state))
 
     @property
     def step(self) -> int:
         """The number of training steps taken so far."""
         return self._attached().step
 
-    def get_state(self) -> Any:
+    def get_state(self) -> PyTree:
         """What a checkpoint must keep: JSON values and arrays, in dicts, lists and tuples."""
         return None
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: PyTree) -> None:
         """Take back what `get_state` returned. On resuming, this is called after `on_train_begin`."""
 
-    def on_train_begin(self, logs: Logs) -> Any:
+    def on_train_begin(self, logs: Logs) -> State:
         """Called at the start of `fit` or `loop`, also when it resumes."""
 
-    def on_train_end(self, logs: Logs) -> Any:
+    def on_train_end(self, logs: Logs) -> State:
         """Called at the end, with the last epoch's logs."""
 
-    def on_epoch_begin(self, epoch: int, logs: Logs) -> Any:
+    def on_epoch_begin(self, epoch: int, logs: Logs) -> State:
         """Called before an epoch's first step."""
 
-    def on_epoch_end(self, epoch: int, logs: Logs) -> Any:
+    def on_epoch_end(self, epoch: int, logs: Logs) -> State:
         """Called after validation. What is added to `logs` goes into the history."""
 
-    def on_train_batch_begin(self, batch: int, logs: Logs) -> Any:
+    def on_train_batch_begin(self, batch: int, logs: Logs) -> State:
         """Called before each training step."""
 
-    def on_train_batch_end(self, batch: int, logs: Logs) -> Any:
+    def on_train_batch_end(self, batch: int, logs: Logs) -> State:
         """Called after each training step."""
 
     def on_test_begin(self, logs: Logs) -> None:
@@ -154,7 +167,7 @@ class Hooks:
             callback._host, callback.stop_training = self.host, False
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         for callback, (host, stop) in zip(self.callbacks, self._outer, strict=True):
             callback._host = host
             if host is None:
@@ -192,5 +205,4 @@ class Hooks:
 
 
 def _is_users(callback: Callback, hook: str) -> bool:
-    module = getattr(getattr(callback, hook), "__module__", None) or ""
-    return module.rpartition(".")[0] != __package__
+    return not str(getattr(getattr(callback, hook), "__module__", "")).startswith("jaxflow.")

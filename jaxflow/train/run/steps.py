@@ -1,0 +1,184 @@
+"""What a `Trainer` computes, as pure functions of a state and a batch."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxflow.core.device import is_traced, strong
+from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.keys import Seed, fold, jax_key, seed_words
+from jaxflow.data.saved.identity import program_identity
+from jaxflow.train.aliases import Array, Batch, Json, Metrics, Params, PyTree, State
+from jaxflow.train.metrics.labels import skipping_bad_labels
+from jaxflow.train.model.gradient import Gradient, LossOfModel, differentiate
+from jaxflow.train.model.model import Model
+from jaxflow.train.model.optimizer import Optimizer
+from jaxflow.train.model.scorer import Scored, Scorer
+from jaxflow.train.run.program import step_program
+from jaxflow.train.scoring import sums
+from jaxflow.train.scoring.gaps import hides_nan, without_gaps
+from jaxflow.train.scoring.losses import class_weight_table
+from jaxflow.train.scoring.totals import Scores, add_scores
+from jaxflow.train.state import Run, TrainState
+from jaxflow.train.trees import parts_of
+
+
+class TestInputs(NamedTuple):
+    """The step inputs of an evaluation."""
+
+    model: Model
+    step: Array
+    seed: Array
+
+
+class TrainerSteps:
+    """The steps that the arguments of a `Trainer` define, and their compiled programs."""
+
+    def __init__(
+        self, optimizer: Any, loss: PyTree, metrics: Any, objective: Any, ema: Array, check_labels: bool
+    ) -> None:
+        self._optimizer, self._objective, self._ema = Optimizer(optimizer), objective, ema
+        functions = [objective] if loss is None else list(parts_of(loss).values()) or [loss]
+        _check_arguments(loss, objective, functions, metrics, ema)
+        self.metrics: Metrics = {
+            name: each if check_labels else skipping_bad_labels(each)
+            for name, each in (metrics or {}).items()
+        }
+        self._training_scorer = Scorer(loss, objective, self.metrics, check_labels, training=True)
+        self._testing_scorer = Scorer(loss, objective, self.metrics, check_labels, training=False)
+        self.training = step_program(self.train, self.metrics, functions + self._optimizer.user_functions())
+        self.testing = step_program(self.test, self.metrics, functions)
+        self._identities: dict[object, tuple[Json, Json]] = {}
+
+    def init(self, model: Model, seed: Seed) -> TrainState:
+        _check_model(model)
+        # An optimiser makes its state from Python scalars, which a transfer guard would refuse.
+        with jax.transfer_guard("allow"):
+            model = jax.tree.map(lambda leaf: strong(jnp.asarray(leaf)), model)
+            opt_state, words = self._optimizer.init(model.params), seed_words(seed)
+            scored = self._optimizer.scored_params(opt_state, model.params)
+            averages = self._ema is not None or scored is not None
+            return TrainState(
+                model=model,
+                opt_state=opt_state,
+                step=jax.device_put(np.int32(0)),
+                epoch=jax.device_put(np.int32(0)),
+                seed=jnp.asarray(words) if is_traced(seed) else jax.device_put(np.array(words)),
+                lr_scale=jax.device_put(np.float32(1)),
+                ema=jax.tree.map(_widened, model.params) if averages else None,
+            )
+
+    def _loss_of(self, batch: Batch, step: Array, seed: Array, table: Array) -> LossOfModel:
+        key = jax_key(fold((seed[0], seed[1]), "train", step))
+
+        def loss(model: Model) -> tuple[Array, Scored]:
+            scored = self._training_scorer(model, batch, key, step, table)
+            return sum(part.mean for part in scored.scores.losses.values()), scored
+
+        return loss
+
+    def differentiate(self, model: Model, batch: Batch, step: Array, seed: Array, table: Array) -> Gradient:
+        batch = without_gaps(batch, has_targets=self._objective is None)
+        return differentiate(self._loss_of(batch, step, seed, table), model)
+
+    def train(self, state: TrainState, batch: Batch, index: Array, table: Array) -> tuple[TrainState, Scores]:
+        """One update. `table` has the class weights, or is None."""
+        found = self.differentiate(state.model, batch, state.step, state.seed, table)
+        params, opt_state = self._optimizer.step(found, state.opt_state, state.model.params, state.lr_scale)
+        model = found.updated(params)
+        scored = self._optimizer.scored_params(opt_state, model.params)
+        if self._ema is None:
+            ema = None if scored is None else optax.tree.cast_like(scored, state.ema)
+        else:
+            rate, latest = 1 - self._ema, model.params if scored is None else scored
+            ema = jax.tree.map(lambda mean, param: mean + rate * (param - mean), state.ema, latest)
+        scores = found.scored.scores
+        if (hidden := hides_nan(found.scored.weighted)) is not None:
+            scores = scores._replace(hid_nan=hidden & jnp.isfinite(found.value))
+        state = TrainState(model, opt_state, state.step + 1, state.epoch, state.seed, state.lr_scale, ema)
+        return state, scores
+
+    def test(self, nothing: State, batch: Batch, index: Array, inputs: TestInputs) -> tuple[State, Scores]:
+        model, step, seed = inputs
+        key = jax_key(fold((seed[0], seed[1]), "test", index))
+        return nothing, self._testing_scorer(model, batch, key, step).scores
+
+    def class_weights(self, class_weight: object) -> np.ndarray | None:
+        if class_weight is not None and self._objective is not None:
+            raise ArgumentError("class_weight needs a loss=. An objective applies its own weights.")
+        return class_weight_table(class_weight)
+
+    def describe(self, state: TrainState, batch: Batch, table: Array) -> Json:
+        """What a checkpoint records of this trainer, to tell when it is resumed by another."""
+
+        def update(params: Params, gradients: Params) -> State:
+            opt_state = self._optimizer.init(params)
+            return self._optimizer.update(gradients, opt_state, params, jnp.float32(1), optax.tree.sum)
+
+        def score(model: Model, batch: Batch, step: Array) -> PyTree:
+            with sums.in_float32():
+                value, scored = self._loss_of(batch, step, np.zeros(2, np.uint32), None)(model)
+                return value, scored.model.state, add_scores(None, scored.scores, self.metrics)
+
+        leaves, structure = jax.tree.flatten((state, batch))
+        params, shapes = state.model.params, (structure, *leaves)
+        if shapes not in self._identities:
+            self._identities[shapes] = (
+                program_identity(update, params, params),
+                program_identity(score, state.model, batch, state.step),
+            )
+        optimizer, step = self._identities[shapes]
+        weights = None if table is None else table.astype(np.float32).tolist()
+        return {
+            "optimizer": {"ema": self._ema and float(self._ema), "program": optimizer},
+            "step": {"metrics": sorted(self.metrics), "class_weight": weights, "program": step},
+        }
+
+
+def test_inputs(model: Model | TrainState, seed: Seed = 0) -> TestInputs:
+    words = np.array(seed_words(seed))
+    if isinstance(model, TrainState):
+        return TestInputs(model.eval_model, model.step, words)
+    _check_model(model)
+    return TestInputs(model, np.int32(0), words)
+
+
+def _widened(param: jax.Array) -> jax.Array:
+    """`param` in at least float32, in which an average does not stall."""
+    return param.astype(jnp.promote_types(param.dtype, jnp.float32))
+
+
+def _check_model(model: PyTree) -> None:
+    if not isinstance(model, Model):
+        hint = "Wrap it with jf.Model(apply, params), Model.from_flax or Model.from_equinox."
+        if isinstance(model, Run):
+            hint = "Pass run.model, or run.state to carry on."
+        raise UsageError(f"A Trainer takes a jf.Model, not {type(model).__name__}. {hint}")
+
+
+def _check_arguments(loss: object, objective: object, functions: list, metrics: Any, ema: Array) -> None:
+    if (loss is None) == (objective is None):
+        raise ArgumentError("Give a Trainer either a loss or an objective.")
+    if not all(map(callable, functions)):
+        given = objective if loss is None else loss
+        raise UsageError(f"A loss is a function, such as optax.squared_error, not {given!r}.")
+    if not isinstance(metrics, Mapping | None):
+        raise UsageError(
+            f'metrics must be a dict such as {{"accuracy": jf.metrics.Accuracy()}}, not {metrics!r}.'
+        )
+    for name, metric in (metrics or {}).items():
+        if not isinstance(name, str) or name == "loss":
+            raise ArgumentError(f"{name!r} cannot be the name of a metric.")
+        if isinstance(metric, type) or not all(
+            hasattr(metric, part) for part in ("init", "update", "result")
+        ):
+            raise UsageError(
+                f"The metric {name!r} must be an object with init, update and result, such as "
+                f"jf.metrics.Accuracy() or jf.metrics.Mean(function), not {metric!r}."
+            )
+    if ema is not None and not is_traced(ema) and not 0 <= ema < 1:
+        raise ArgumentError(f"ema is a decay of at least 0 and below 1, such as 0.999, not {ema}.")

@@ -1,0 +1,40 @@
+"""Looking into pytrees."""
+
+from collections.abc import Mapping
+
+import jax
+from jax.experimental import multihost_utils
+
+from jaxflow.train.aliases import Array, PyTree, Shapes
+
+
+def shapes_of(tree: PyTree) -> Shapes:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def nodes_of(tree: PyTree, kind: type) -> list[PyTree]:
+    """The outermost parts of `tree` that are of this kind."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def parts_of(tree: PyTree) -> dict[str | int, PyTree]:
+    """The items of a dict, tuple or list, such as several outputs, by key or index. Anything else has none."""
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    return dict(tree) if isinstance(tree, Mapping) else {}
+
+
+def is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def whole(tree: PyTree) -> PyTree:
+    """`tree`, with any array that is split among processes gathered. Every process must call this."""
+
+    def gather(leaf: Array) -> Array:
+        if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated:
+            return leaf
+        return multihost_utils.process_allgather(leaf, tiled=True)
+
+    return jax.tree.map(gather, tree)
