@@ -12,6 +12,7 @@ from jaxflow.core.spec import is_numeric
 
 # A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
 _TOO_LARGE_TO_COPY = 2**24
+_LEAVES = (str, bytes, np.generic, np.ndarray)
 
 
 def is_itemised(column: Any) -> bool:
@@ -145,7 +146,7 @@ def own_leaf(leaf: Any) -> Any:
 
 
 def own_copy(element: Any) -> Any:
-    if isinstance(element, str | bytes | np.generic | np.ndarray):
+    if isinstance(element, _LEAVES):
         return own_leaf(element)
     return jax.tree.map(own_leaf, element)
 

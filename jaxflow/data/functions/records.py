@@ -23,6 +23,8 @@ SPEC_TRIES = 100
 _NONE_TRIES = 8
 # An endless dataset in which this many records in a row fail is taken to have no good ones.
 MAX_FAILURES = 10_000
+# These need no check, which would cost several times what reading a small record does.
+_PYTHON_SCALARS = {(kind, np.dtype(kind)) for kind in (bool, int, float, str, bytes)}
 
 
 class Conformer:
@@ -154,6 +156,8 @@ class Conformer:
             and value.shape == spec.shape
         ):
             return np.array(value) if value.ndim else np.asarray(value)[()]
+        if not spec.shape and (type(value), spec.dtype) in _PYTHON_SCALARS:
+            return value if spec.dtype.kind in "US" else spec.dtype.type(value)
         leaf = _array(value, path)
         if isinstance(value, list) and not value and spec.shape and (self.guessed or not spec.shape[0]):
             return np.zeros([0, *(size or 0 for size in spec.shape[1:])], _host_dtype(spec))
