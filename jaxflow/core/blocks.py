@@ -1,5 +1,6 @@
 """Between elements and blocks (see `columns`) on the host."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,10 +32,8 @@ def block_bytes(block: Any) -> int:
         if column.dtype != object:
             total += column.nbytes if column.strides[0] else column[:1].nbytes
         elif column.size:
-            items = column.flat[:: column.size // 257 + 1]
-            sizes = [
-                len(item) if isinstance(item, str | bytes) else getattr(item, "nbytes", 0) for item in items
-            ]
+            items = column.flat[:: 1 if column.size <= 256 else column.size // 64].tolist()
+            sizes = [item.nbytes if hasattr(item, "nbytes") else sys.getsizeof(item) for item in items]
             total += sum(sizes) * column.size // len(items)
     return total
 

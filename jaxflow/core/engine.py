@@ -101,7 +101,7 @@ class HostEngine(Engine):
         return self._pieces.get(stage, 1)
 
     def note_piece(self, stage: object, rows: int, size: int) -> None:
-        self._pieces[stage] = min(16 * self.piece_size(stage), self.rows_within_budget(rows, size))
+        self._pieces[stage] = min(64 * self.piece_size(stage), self.rows_within_budget(rows, size))
 
     def note_bytes(self, size: int) -> None:
         """Called with the size of each block that is computed on the way to a chunk."""

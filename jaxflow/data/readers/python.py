@@ -36,7 +36,7 @@ _MOST_STACKED = 2**16
 # A shorter pass over host data saves less, by moving its elements in groups, than compiling that costs.
 _WORTH_COMPILING = 1024
 # Asking whether JAX is tracing takes longer than handing out a small element, so only the first few ask.
-_WATCHED_CALLS = 256
+_WATCHED_CALLS = 64
 
 
 class Reader(abc.ABC):
@@ -116,11 +116,11 @@ class DatasetIterator(Reader):
     def __init__(self, stage: Stage, settings: Settings, key: Key, numpy: bool) -> None:
         self._numpy = numpy
         super().__init__(stage, settings, key)
-        self._ready: Iterator[Element] = iter(())
-        self.after_first: Callable[[], None] | None = None
-        self._held_back: list[Element] = []
+        self._left: Iterator[Element] = iter(())  # of the current chunk
+        self._ready = self._left  # the same, once the first calls have been watched
+        self._calls = 0
         self._trace: object = get_opaque_trace_state()
-        self._watched = _WATCHED_CALLS
+        self.after_first: Callable[[], None] | None = None
 
     def _chunks_on(self, host: bool) -> Chunks:
         stage, settings = self._stage, self._settings
@@ -140,17 +140,23 @@ class DatasetIterator(Reader):
         return self
 
     def __next__(self) -> Element:
-        if self._watched > 0:
-            self._watched -= 1
-            self._warn_if_traced()
         # Taking from a list's iterator is atomic, so threads need the lock only to refill it.
         for element in self._ready:
             return element
         self._warn_if_traced()
-        with self._lock, jax.core.eval_context():
-            for element in self._ready:
-                return element
-            return self._refill()
+        with self._lock:
+            while True:
+                if self._calls and self.after_first and operator.length_hint(self._left):
+                    notify, self.after_first = self.after_first, None
+                    notify()
+                for element in self._left:
+                    self._calls += 1
+                    self._ready = self._left if self._calls > _WATCHED_CALLS else self._ready
+                    return element
+                with jax.core.eval_context():
+                    if (chunk := self._next_chunk()) is None:
+                        raise StopIteration
+                    self._left = iter(self._elements(chunk))
 
     def _warn_if_traced(self) -> None:
         if self._trace is not None and get_opaque_trace_state() != self._trace and inside_jit():
@@ -162,32 +168,12 @@ class DatasetIterator(Reader):
                 stacklevel=3,
             )
 
-    def _refill(self) -> Element:
-        """The first of the next elements. The others are left ready."""
-        if self._held_back:
-            elements, self._held_back = self._held_back, []
-        elif (chunk := self._next_chunk()) is None:
-            raise StopIteration
-        else:
-            elements = self._elements(chunk)
-            if self.after_first and chunk.start.before == 0:
-                elements, self._held_back = elements[:1], elements[1:]
-                return elements[0]
-        if self.after_first:
-            notify, self.after_first = self.after_first, None
-            self._held_back = elements  # in case the warning is an error
-            notify()
-            self._held_back = []
-        ready = iter(elements)
-        first, self._ready = next(ready), ready
-        return first
-
     def _elements(self, chunk: Chunk) -> list[Element]:
         return list(chunk.payload) if self._on_host else _device_elements(self._stage, chunk, self._numpy)
 
     def _used(self) -> int:
         assert self._chunk is not None
-        return self._chunk.count - operator.length_hint(self._ready) - len(self._held_back)
+        return self._chunk.count - operator.length_hint(self._left)
 
     def get_state(self) -> dict[str, Json]:
         """The position after the last element handed out, as JSON-serialisable data."""
@@ -198,7 +184,7 @@ class DatasetIterator(Reader):
         """Carry on from a state of a pipeline built alike, with the seed and epoch that it had."""
         with self._lock:
             self._go_to(states.from_json(self._stage, state))
-            self._ready, self._held_back, self.after_first = iter(()), [], None
+            self._ready, self._left, self.after_first = iter(()), iter(()), None
 
 
 class _BlockReader(Reader):
@@ -290,7 +276,7 @@ def count_bare_read(randomness: Randomness) -> None:
         warnings.warn(
             "A bare `for` loop always reads epoch 0, so this one repeats the order and draws of an earlier loop. "
             "For a fresh epoch write:  for batch in dataset.iterate(epoch=epoch)",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 

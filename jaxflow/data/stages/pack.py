@@ -74,7 +74,9 @@ class Pack(HostStream, Unary):
             cursor, block = context.read_ahead(self.parent, cursor)
             if block is None:
                 return cursor, None
-            fields = [list(map(np.asarray, column)) for column in jax.tree.leaves(block)]
+            columns = jax.tree.leaves(block)
+            # A sparse row only becomes an array here.
+            fields = [list(c) if type(c[0]) is np.ndarray else list(map(np.asarray, c)) for c in columns]
             lengths, *others = (list(map(len, field)) for field in fields)
             if any(other != lengths for other in others):
                 raise DataError("pack(): the sequences in one element must have the same length.")
