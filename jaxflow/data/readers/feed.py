@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from jaxflow.data.readers.jit import fetch_for_step
 from jaxflow.data.readers.python import Reader
 from jaxflow.data.saved import states
 
+Devices: TypeAlias = "Mesh | jax.Device | None"
 _Kept = TypeVar("_Kept")
 
 
@@ -70,9 +71,12 @@ class Segment(NamedTuple):
 
 
 class Feed(Reader):
-    """Hands out the batches of `iterate(seed, epoch)` as segments, from chunks of at most `steps`."""
+    """Hands out the batches of `iterate(seed, epoch)` as segments, from chunks of at most `steps`.
 
-    def __init__(self, dataset: Any, *, seed: Seed, epoch: int, steps: int, mesh: Mesh | None = None) -> None:
+    They are split over `mesh`, or lie on that one device, or on the default one for None.
+    """
+
+    def __init__(self, dataset: Any, *, seed: Seed, epoch: int, steps: int, mesh: Devices = None) -> None:
         self._steps, self._mesh, self._offset = steps, mesh, 0
         self._segments: list[Segment] = []
         super().__init__(dataset._stage, dataset._settings, run_key(seed, epoch))
@@ -131,9 +135,9 @@ class Feed(Reader):
                 (own, variant, end - count, end)
                 for (variant, count), end in zip(chunk.runs, ends, strict=True)
             ]
-        self._offset = 0
+        self._offset, mesh = 0, self._mesh if isinstance(self._mesh, Mesh) else None
         self._segments = [
-            Segment(Batches(self._shared, own, self._structure, variant, self._mesh), start, stop)
+            Segment(Batches(self._shared, own, self._structure, variant, mesh), start, stop)
             for own, variant, start, stop in reversed(spans)
         ]
         return True
@@ -174,9 +178,9 @@ def _split(mesh: Mesh, shape: tuple[int, ...], axis: int) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, name) if divides else PartitionSpec())
 
 
-def _own_rows(mesh: Mesh | None) -> OwnRows:
+def _own_rows(mesh: Devices) -> OwnRows:
     """For several processes, a function from a batch's size to the rows that this one's devices hold."""
-    if mesh is None or jax.process_count() == 1:
+    if not isinstance(mesh, Mesh) or jax.process_count() == 1:
         return None
 
     def rows(size: int) -> np.ndarray:
@@ -192,9 +196,9 @@ def _placed(array: Array, sharding: NamedSharding) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, jax.device_get(array).__getitem__)
 
 
-def _replicated(tree: Element, mesh: Mesh | None) -> Element:
-    if mesh is None:
-        return tree
+def _replicated(tree: Element, mesh: Devices) -> Element:
+    if not isinstance(mesh, Mesh):
+        return tree if mesh is None else jax.device_put(tree, mesh)
     whole = NamedSharding(mesh, PartitionSpec())
     return jax.tree.map(
         lambda x: x if x.sharding.device_set == whole.device_set and x.committed else _placed(x, whole), tree
@@ -202,7 +206,7 @@ def _replicated(tree: Element, mesh: Mesh | None) -> Element:
 
 
 def _by_shape(
-    block: Block, most: int, budget: int, mesh: Mesh | None, shapes: ShapeCount
+    block: Block, most: int, budget: int, mesh: Devices, shapes: ShapeCount
 ) -> list[tuple[Element, int, int]]:
     """A host block on the device, as `(arrays, start, stop)` in order.
 
@@ -214,7 +218,9 @@ def _by_shape(
         array = narrow(dense(column, label), label)
         if len(array) < size:
             array = np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
-        return jax.device_put(array) if mesh is None else _placed(array, _split(mesh, array.shape, 1))
+        if isinstance(mesh, Mesh):
+            return _placed(array, _split(mesh, array.shape, 1))
+        return jax.device_put(array, mesh)
 
     spans, count = [], block_size(block)
     for group in rows_by_shape(jax.tree.leaves(block), count):
