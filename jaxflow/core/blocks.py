@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
+from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import is_numeric
 
 # A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
@@ -17,7 +18,7 @@ _LEAVES = (str, bytes, np.generic, np.ndarray)
 
 
 def is_itemised(column: Any) -> bool:
-    """Whether a column holds one Python object for each row."""
+    """Whether a column gives one Python object for each row."""
     return column.dtype == object and column.ndim == 1
 
 
@@ -29,7 +30,9 @@ def block_bytes(block: Any) -> int:
     """About how much memory a block takes."""
     total = 0
     for column in jax.tree.leaves(block):
-        if column.dtype != object:
+        if isinstance(column, Sequences):
+            total += column.nbytes
+        elif column.dtype != object:
             total += column.nbytes if column.strides[0] else column[:1].nbytes
         elif column.size:
             items = column.flat[:: 1 if column.size <= 256 else column.size // 64].tolist()
@@ -38,7 +41,7 @@ def block_bytes(block: Any) -> int:
     return total
 
 
-def column_of(items: Sequence[Any]) -> np.ndarray:
+def column_of(items: Sequence[Any] | np.ndarray) -> np.ndarray:
     """A dense array if `items` are NumPy values of one shape, else an object array."""
     first = items[0]
     if isinstance(first, np.ndarray | np.generic) and not isinstance(first, str | bytes):
@@ -51,7 +54,7 @@ def column_of(items: Sequence[Any]) -> np.ndarray:
 def dense(column: Any, place: str) -> np.ndarray:
     """A column as one array, which its rows' shapes must allow."""
     if not is_itemised(column) or not len(column) or not hasattr(column[0], "shape"):
-        return column
+        return np.asarray(column)
     shapes = list(dict.fromkeys(item.shape for item in column))
     if len(shapes) > 1:
         raise DataError(
@@ -102,7 +105,14 @@ def join(blocks: Sequence[Any]) -> Any:
     """These blocks end to end."""
     if len(blocks) == 1:
         return blocks[0]
-    return jax.tree.map(lambda *columns: np.concatenate(_alike(columns)), *blocks)
+
+    def joined(*columns: Any) -> Any:
+        if all(isinstance(each, Sequences) and each.values is columns[0].values for each in columns):
+            starts, stops = zip(*((each.starts, each.stops) for each in columns), strict=True)
+            return Sequences(columns[0].values, np.concatenate(starts), np.concatenate(stops))
+        return np.concatenate(_alike(columns))
+
+    return jax.tree.map(joined, *blocks)
 
 
 def _alike(columns: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

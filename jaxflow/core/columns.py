@@ -1,8 +1,8 @@
 """Rows that stay on the host and are read by number.
 
 A *block* is several elements side by side: a pytree whose leaves have one row per element.
-A leaf is a dense array or, for strings and for rows of differing shapes, a one-dimensional
-object array.
+A leaf is a dense array; or `Sequences`, for stored rows that vary in length; or a one-dimensional
+object array, for text and for whatever else plain Python made row by row.
 """
 
 import abc

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.columns import Column, array_fingerprint, object_array
+from jaxflow.core.columns import Column, array_fingerprint
 from jaxflow.core.errors import DataError, OutOfRangeError
+from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import RaggedSpec, Spec, spec_of
 
 
@@ -73,10 +74,9 @@ class Ragged(Column):
     def __repr__(self) -> str:
         return f"Ragged({len(self)} sequences of {self.spec})"
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        values = self.values
-        bounds = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
-        return object_array([values[start:stop] for start, stop in bounds])
+    def read(self, rows: np.ndarray) -> Sequences:
+        starts, stops = (self.offsets[at].astype(np.int64, copy=False) for at in (rows, rows + 1))
+        return Sequences(self.values, starts, stops)
 
     def fingerprint(self) -> str:
         return array_fingerprint(self.values) + array_fingerprint(self.offsets)

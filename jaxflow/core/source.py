@@ -1,5 +1,6 @@
 """A user's `Source` as a `Column`: read block by block, and held to its spec."""
 
+import dataclasses
 import hashlib
 import reprlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from jaxflow.core.blocks import column_of, merge_rows
 from jaxflow.core.columns import Column, Source, array_fingerprint, native, object_array
 from jaxflow.core.errors import DataError, RecordError, UsageError
 from jaxflow.core.ragged import Ragged
+from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import Spec, field_name, spec_bytes, spec_of
 
 __all__ = ["CheckedSource", "Source", "as_column"]
@@ -80,7 +82,7 @@ class CheckedSource(Column):
 
     def _digests(self, rows: np.ndarray) -> Iterator[str]:
         try:
-            yield from map(array_fingerprint, jax.tree.leaves(self.read(rows)))
+            yield from (array_fingerprint(np.asarray(each)) for each in jax.tree.leaves(self.read(rows)))
         except RecordError:
             if len(rows) == 1:
                 yield "unreadable"
@@ -165,9 +167,10 @@ def _no_rows(spec: Spec) -> np.ndarray:
     return np.zeros([0, *(size or 0 for size in spec.shape)], object if _is_text(spec) else spec.dtype)
 
 
-def _column(field: Field, spec: Spec, count: int) -> np.ndarray:
+def _column(field: Field, spec: Spec, count: int) -> np.ndarray | Sequences:
     """One field of a batch as a leaf of a block."""
-    if not isinstance(field, list | tuple | Ragged):
+    field = field.read(np.arange(len(field))) if isinstance(field, Ragged) else field
+    if not isinstance(field, list | tuple | Sequences):
         if not np.ndim(field):
             raise ValueError(f"it is {reprlib.repr(field)}, not an array or a list of rows")
         field = np.asarray(field)
@@ -175,7 +178,9 @@ def _column(field: Field, spec: Spec, count: int) -> np.ndarray:
         raise ValueError(f"it has {len(field)} rows for {count} indices")
     if isinstance(field, np.ndarray) and (field.dtype != object or field.ndim > 1):
         return _checked(field, spec, field.shape[1:])
-    rows = [_row(row, spec) for row in (field.read(np.arange(count)) if isinstance(field, Ragged) else field)]
+    if isinstance(field, Sequences) and spec.shape[:1] == (None,) and field.values.size:
+        return dataclasses.replace(field, values=_checked(field.values, spec, field[0].shape))
+    rows = [_row(row, spec) for row in field]
     return object_array(rows) if None in spec.shape else column_of(rows)
 
 

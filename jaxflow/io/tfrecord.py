@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxflow.core.aliases import Block
 from jaxflow.core.columns import Column, object_array
 from jaxflow.core.errors import ArgumentError, FormatError, UsageError
 from jaxflow.core.extras import import_extra
@@ -271,7 +272,7 @@ class _Features(Column):
         with self.records.examples(rows) as examples:
             return {name: self._feature(examples, rows, name, spec) for name, spec in self.specs.items()}
 
-    def _feature(self, examples: Examples, rows: np.ndarray, name: str, spec: Spec) -> np.ndarray:
+    def _feature(self, examples: Examples, rows: np.ndarray, name: str, spec: Spec) -> Block:
         def refuse(place: Any, text: str) -> FormatError:
             return self.records.error(rows[place], f"feature {name!r} is read as {spec}, but {text}")
 

@@ -115,3 +115,38 @@ def test_packed_rows_pass_through_other_stages_as_generated_ones_do(name):
     found, expected = (AFTER_PACK[name](rows).shuffle(3) for rows in (packed, generated))
     assert listed(found, **RUN) == listed(expected, **RUN) != []
     check_resume(found, listed(expected, **RUN))
+
+
+@pytest.mark.parametrize("step", [(), (2,)])
+@pytest.mark.parametrize("order", ["stored", "shuffled", "repeated", "filtered"])
+def test_sequences_give_the_same_from_a_ragged_a_source_a_file_and_python(order, step, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(1, 99, (length, *step), np.int32) for length in rng.choice([0, 0, 1, 3, 9], 40)]
+    spec = jf.Spec((None, *step), "int32")
+
+    class Stored(jf.Source):
+        def __len__(self):
+            return len(rows)
+
+        def read(self, indices):
+            return jf.Ragged.from_list([rows[i] for i in indices])
+
+    Stored.spec = spec
+    ragged = jf.Dataset.from_tensor_slices(jf.Ragged.from_list(rows))
+    arrange = {
+        "stored": lambda data: data,
+        "shuffled": lambda data: data.shuffle(seed=1),
+        "repeated": lambda data: data.repeat(2),
+        "filtered": lambda data: data.enumerate().filter(lambda i, _: i % 3 > 0).host_map(lambda _, x: x),
+    }[order]
+    numbers = arrange(jf.Dataset.range(len(rows))).as_numpy_iterator()
+    expected = [rows[number] for number in numbers]
+    kinds = jf.Dataset.from_source(Stored()), jf.Dataset.from_source(rows, element_spec=spec)
+    for data in map(arrange, (ragged, ragged.cache(tmp_path / "rows"), *kinds)):
+        packed = data.pack(7).to_arrays()
+        np.testing.assert_array_equal(packed["tokens"][packed["segment_ids"] > 0], np.concatenate(expected))
+        batches = data.padded_batch(6).as_numpy_iterator()
+        padded = [
+            row[:n].tolist() for batch in batches for row, n in zip(batch.data, batch.length, strict=True)
+        ]
+        assert padded == [row.tolist() for row in expected]

@@ -25,6 +25,7 @@ from jaxflow.core.device import narrow
 from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.opaque import Opaque
+from jaxflow.core.sequences import Measured, lengths_of
 from jaxflow.core.spec import RaggedSpec, Spec, field_name, is_numeric, spec_bytes
 from jaxflow.core.tracing import TracedFunction, is_opaque
 from jaxflow.data.functions.traced import UserFunction
@@ -96,10 +97,11 @@ def _call_compiled(
         if not used:
             inputs.append(None)
         elif is_opaque(spec):
-            inputs.append(np.fromiter((item.shape[0] for item in column), np.int32, size))
+            inputs.append(lengths_of(column).astype(np.int32))
         else:
             # from_tensors() gives one array for all rows, which must not be copied for each.
-            inputs.append(narrow(column[:1] if column.strides[0] == 0 else dense(column, label), label))
+            is_shared = not is_itemised(column) and column.strides[0] == 0
+            inputs.append(narrow(column[:1] if is_shared else dense(column, label), label))
     shared = tuple(each is not None and len(each) < size for each in inputs)
     weight = spec_bytes([spec for spec, one in zip(program.inputs, shared, strict=False) if not one])
     tile = min(
@@ -147,14 +149,6 @@ def _run_tile(
         return program.compute(constants, inputs if key is None else [*inputs, jax_key(key)])
 
     return jax.vmap(one, ([None if one else 0 for one in shared], 0), axis_size=tile)(inputs, keys)
-
-
-class Measured(np.ndarray):
-    """A sequence as plain Python sees it in a pipeline: an array with a traced sequence's `.length`."""
-
-    @property
-    def length(self) -> np.int32:
-        return np.int32(len(self))
 
 
 def call_eagerly(

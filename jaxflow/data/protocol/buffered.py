@@ -91,7 +91,10 @@ class BlockRows:
             rows = [[column[row] for column in block.columns] for block, row in pairs]
             return [column_of(items) for items in zip(*rows, strict=True)]
         columns = join([take_rows(list(block.columns), _sliced(self.rows[span])) for block, span in runs])
-        return [column_of(column) if is_itemised(column) else column for column in columns]
+        return [
+            column_of(each) if isinstance(each, np.ndarray) and is_itemised(each) else each
+            for each in columns
+        ]
 
 
 def _sliced(rows: np.ndarray) -> np.ndarray | slice:

@@ -6,6 +6,7 @@ also has `shapes`, and text is UTF-8 with `ends`, the end of each string.
 """
 
 import json
+import math
 import os
 import tempfile
 import warnings
@@ -17,12 +18,14 @@ from typing import IO, Any, BinaryIO
 import jax
 import numpy as np
 
+from jaxflow.core.aliases import Array, Block
 from jaxflow.core.blocks import is_itemised, to_numpy
 from jaxflow.core.columns import ArrayColumn, Column, object_array
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike, atomic_write, clear_partials, file_errors, file_stamp
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.padding import Masked, Padded
+from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
 from jaxflow.data.protocol.stage import Stage, walk
 from jaxflow.data.saved import samples
@@ -101,7 +104,7 @@ def _columns(
         if len(arrays) == 1:
             columns.append(ArrayColumn(arrays["values"].reshape(header["rows"], *field["shape"])))
         else:
-            columns.append(_VariedColumn(spec, header["rows"], whole.stamp, **arrays))
+            columns.append(_StoredRows(spec, header["rows"], whole.stamp, **arrays))
     skeleton = live_spec() if header["structure"] is None else _structure_from(header["structure"])
     return jax.tree.structure(skeleton).unflatten(columns)
 
@@ -263,45 +266,45 @@ def _structure_from(node: Any) -> Any:
     return tuple(children) if kind == "tuple" else _NODES[kind](*children)
 
 
-class _VariedColumn(Column):
+class _StoredRows(Column):
     """A stored field of text, or of rows that differ in shape."""
 
     def __init__(
-        self, spec: Spec, size: int, stamp: str, values: Any, shapes: Any = None, ends: Any = None
+        self, spec: Spec, size: int, stamp: str, values: Array, shapes: Array = None, ends: Array = None
     ) -> None:
-        self._spec, self._size, self._stamp = spec, size, stamp
-        self._values = np.asarray(values)
-        self._ends: Any = ends if ends is None else np.asarray(ends)
-        rank = len(spec.shape)
-        self._shapes = (
-            np.broadcast_to(np.array(spec.shape, int), (size, rank))
-            if shapes is None
-            else shapes.reshape(size, rank)
-        )
-        self._offsets = np.concatenate([[0], np.cumsum(self._shapes.prod(axis=1))])
+        self._spec, self._stamp, self._values = spec, stamp, np.asarray(values)
+        self._ends: Array = ends if ends is None else np.asarray(ends)
+        fixed = np.array(spec.shape, int) if shapes is None else shapes.reshape(size, len(spec.shape))
+        self._shapes = np.broadcast_to(fixed, (size, len(spec.shape)))
+        self._offsets = np.append(0, np.cumsum(self._shapes.prod(axis=1)))
 
     @property
     def spec(self) -> Spec:
         return self._spec
 
     def __len__(self) -> int:
-        return self._size
+        return len(self._shapes)
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        return object_array(map(self._row, rows.tolist()))
-
-    def _row(self, row: int) -> Any:
-        start, stop = self._offsets[row : row + 2]
+    def read(self, rows: np.ndarray) -> Block:
+        starts, stops, step = self._offsets[rows], self._offsets[rows + 1], self._spec.shape[1:]
+        if self._ends is None and all(step):
+            values = self._values.reshape(-1, *step)
+            width = math.prod(values.shape[1:])
+            return Sequences(values, starts // width, stops // width)
         flat = (
-            self._values[start:stop]
-            if self._ends is None
-            else object_array(map(self._text, range(start, stop)))
+            Sequences(self._values, starts, stops) if self._ends is None else map(self._texts, starts, stops)
         )
-        return flat.reshape(self._shapes[row]) if self._spec.shape else flat[0]
+        return object_array(
+            row.reshape(shape)[()] for row, shape in zip(flat, self._shapes[rows], strict=True)
+        )
 
-    def _text(self, index: int) -> str | bytes:
-        raw = self._values[self._ends[index - 1] if index else 0 : self._ends[index]].tobytes()
-        return raw.decode("utf-8", "surrogatepass") if self._spec.dtype.kind == "U" else raw
+    def _texts(self, start: int, stop: int) -> np.ndarray:
+        raw = [
+            self._values[self._ends[i - 1] if i else 0 : self._ends[i]].tobytes() for i in range(start, stop)
+        ]
+        return object_array(
+            x.decode("utf-8", "surrogatepass") if self._spec.dtype.kind == "U" else x for x in raw
+        )
 
     def fingerprint(self) -> str:
         return self._stamp

@@ -14,6 +14,7 @@ from jaxflow.core.errors import ArgumentError
 from jaxflow.core.keys import Key
 from jaxflow.core.padding import Masked
 from jaxflow.core.pytree import pytree, static
+from jaxflow.core.sequences import cut
 from jaxflow.core.spec import Spec, field_name
 from jaxflow.data.functions.deferred import Deferred, OwnRows, Pending, deferred
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
@@ -204,7 +205,7 @@ class Stack(Unary):
             if counts.min() == counts.max() and not is_itemised(column):
                 return column.reshape(len(counts), counts[0], *column.shape[1:])
             label = f"{self.describe()}: {field_name(path)}"
-            return column_of([dense(piece, label) for piece in np.split(column, np.cumsum(counts)[:-1])])
+            return column_of([dense(piece, label) for piece in cut(column, counts)])
 
         return jax.tree.map_with_path(stack_column, block)
 

@@ -15,7 +15,7 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import ArgumentError
 from jaxflow.core.pytree import pytree, static
-from jaxflow.data.functions.tiled import Measured
+from jaxflow.core.sequences import Measured, lengths_of
 from jaxflow.data.functions.traced import call
 from jaxflow.data.protocol.buffered import BlockRows, gather
 from jaxflow.data.protocol.cursor import NOTHING, Scratch
@@ -90,7 +90,7 @@ class Bucket(HostStream, Unary):
     def _buckets(self, block: Block) -> list[int]:
         columns = list(zip(jax.tree.leaves(block), self.padding.varies, strict=True))
         if self.measure is None:
-            lengths: Array = np.max([list(map(len, column)) for column, varies in columns if varies], axis=0)
+            lengths: Array = np.max([lengths_of(column) for column, varies in columns if varies], axis=0)
         else:
             given = [
                 [own_leaf(np.asarray(x)).view(Measured) if varies else own_leaf(x) for x in column]

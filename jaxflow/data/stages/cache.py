@@ -94,7 +94,7 @@ def _in_memory(block: Block, stage: Stage, settings: Settings) -> Stage:
     if len(edges) > _MOST_SHAPES or any(
         isinstance(s, RaggedSpec) or not is_numeric(s.dtype) for s in jax.tree.leaves(spec)
     ):
-        return Columns(jax.tree.map(ArrayColumn, block, spec))
+        return Columns(jax.tree.map(ArrayColumn, jax.tree.map(np.asarray, block), spec))
     runs = [take_rows(block, slice(*span)) for span in itertools.pairwise([*edges, None])]
     parts = [
         Slices(to_device(jax.tree.map(lambda column: dense(column, "cache()"), run), "cache()"))

@@ -12,6 +12,7 @@ from jaxflow.core.aliases import Block, Cursor, ElementSpec, TreeDef
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import DataError
 from jaxflow.core.pytree import pytree, static
+from jaxflow.core.sequences import lengths_of, stretches_of
 from jaxflow.core.spec import Spec, spec_bytes
 from jaxflow.data.protocol.cursor import Lookahead
 from jaxflow.data.protocol.extent import Extent
@@ -26,8 +27,8 @@ class _State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Sequences:
-    fields: list[list[np.ndarray]]
+class _Steps:
+    columns: list[Block]
     starts: np.ndarray  # the first step of each sequence, and then the number of steps
 
     def __len__(self) -> int:
@@ -67,7 +68,7 @@ class Pack(HostStream, Unary):
     def start(self, context: Context) -> _State:
         return _State(Lookahead(context.start(self.parent)))
 
-    def _load(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Sequences | None]:
+    def _load(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Steps | None]:
         """The next sequences, of which at least one is not empty."""
         empty = 0
         while True:
@@ -75,13 +76,11 @@ class Pack(HostStream, Unary):
             if block is None:
                 return cursor, None
             columns = jax.tree.leaves(block)
-            # A sparse row only becomes an array here.
-            fields = [list(c) if type(c[0]) is np.ndarray else list(map(np.asarray, c)) for c in columns]
-            lengths, *others = (list(map(len, field)) for field in fields)
-            if any(other != lengths for other in others):
+            lengths, *others = map(lengths_of, columns)
+            if any((other != lengths).any() for other in others):
                 raise DataError("pack(): the sequences in one element must have the same length.")
-            if any(lengths):
-                return cursor, _Sequences(fields, np.cumsum([0, *lengths]))
+            if lengths.any():
+                return cursor, _Steps(columns, np.append(0, np.cumsum(lengths)))
             empty += len(lengths)
             if self.parent.extent.may_not_end and empty > context.engine.max_rejections:
                 raise DataError(f"pack() met {empty} empty sequences in a row in an endless dataset.")
@@ -95,10 +94,10 @@ class Pack(HostStream, Unary):
             sequences, used, stop = at.items, at.used, at.used + min(at.unused, total - filled)
             starts = sequences.starts
             first, last = np.searchsorted(starts, used, "right") - 1, np.searchsorted(starts, stop) - 1
-            for kept, field in zip(pieces, sequences.fields, strict=True):
+            for kept, column in zip(pieces, sequences.columns, strict=True):
                 # Only the steps wanted are copied: one sequence may be a whole mapped corpus.
-                some = field[first : last + 1]
-                some[-1] = some[-1][: stop - starts[last]]
+                some = stretches_of(column[first : last + 1])
+                some[-1] = some[-1][: len(some[-1]) - (starts[last + 1] - stop)]
                 some[0] = some[0][used - starts[first] :]
                 kept += some
             beginnings.append(np.maximum(starts[first : last + 1] - used, 0) + filled)

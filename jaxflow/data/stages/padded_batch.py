@@ -11,6 +11,7 @@ from jaxflow.core.blocks import column_of, dense, is_itemised
 from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.padding import Padded
 from jaxflow.core.pytree import pytree, static
+from jaxflow.core.sequences import cut, lengths_of, stretches_of
 from jaxflow.core.spec import Spec, field_name
 from jaxflow.data.functions.deferred import OwnRows
 from jaxflow.data.protocol.pulling import first_block
@@ -74,10 +75,9 @@ class Padding:
 
     def batches(self, block: Block, counts: Array, floors: Array) -> Block:
         """The block of padded batches of `counts` rows each. A batch's width is its floor, if that is enough."""
-        cuts = np.cumsum(counts)[:-1]
         leaves: list[Block] = []
         for leaf, column in enumerate(jax.tree.leaves(block)):
-            pieces = np.split(column, cuts)
+            pieces = cut(column, counts)
             if self.varies[leaf]:
                 padded = [self._pad(leaf, piece, floor) for piece, floor in zip(pieces, floors, strict=True)]
                 leaves.append(Padded(*map(column_of, zip(*padded, strict=True))))
@@ -88,8 +88,8 @@ class Padding:
         return self.structure.unflatten(leaves)
 
     def _pad(self, leaf: int, rows: np.ndarray, floor: int) -> tuple[np.ndarray, np.ndarray]:
-        label, items = f"{self.label}: {self.names[leaf]}", [np.asarray(row) for row in rows]
-        lengths = np.fromiter(map(len, items), np.int32, len(items))
+        label, stretches = f"{self.label}: {self.names[leaf]}", stretches_of(rows)
+        lengths = lengths_of(rows).astype(np.int32)
         longest, width = int(lengths.max()), self.widths[leaf]
         if width is None:
             width = floor if 0 < floor >= longest else max(_NARROWEST, 1 << (longest - 1).bit_length())
@@ -97,21 +97,16 @@ class Padding:
             raise DataError(
                 f"{label} has {longest} steps, more than padded_shapes allows ({width}). Cut it first."
             )
-        if len({item.shape[1:] for item in items}) > 1:
+        if len({each.shape[1:] for each in stretches}) > 1:
             raise DataError(f"{label} varies on more than its first axis, and only that one is padded.")
-        steps, value = np.concatenate(items), self.values[leaf]
-        value = (
-            value
-            if value is not None
-            else self.specs[leaf].dtype.type().item()
-            if steps.dtype == object
-            else 0
-        )
+        steps, value = np.concatenate(stretches), self.values[leaf]
+        if value is None:
+            value = self.specs[leaf].dtype.type().item() if steps.dtype == object else 0
         if steps.dtype.kind in "iub" and np.asarray(value).astype(steps.dtype) != value:
             raise DataError(
                 f"{label} has dtype {steps.dtype}, which cannot hold the padding value {value!r}."
             )
-        data = np.full((len(items), width, *steps.shape[1:]), value, steps.dtype)
+        data = np.full((len(rows), width, *steps.shape[1:]), value, steps.dtype)
         data[np.arange(width) < lengths[:, None]] = steps
         return data, lengths
 

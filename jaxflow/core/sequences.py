@@ -1,0 +1,76 @@
+"""The column of a block whose rows vary in length, and what stages ask of any such column."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxflow.core.columns import object_array
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Row `i` is `values[starts[i]:stops[i]]`, so choosing rows copies no values and makes no Python object.
+
+    It acts as an object array of those rows would, for code that need not know the difference.
+    """
+
+    values: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    dtype, ndim = np.dtype(object), 1
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.stops - self.starts).sum()) * self.values[:1].nbytes + 16 * len(self)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: Any) -> Any:
+        starts, stops = self.starts[rows], self.stops[rows]
+        return Sequences(self.values, starts, stops) if starts.ndim else self.values[starts:stops]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        values = self.values
+        return iter([values[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True)])
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        return object_array(self)
+
+
+def lengths_of(column: Any) -> np.ndarray:
+    """The length of each row."""
+    if isinstance(column, Sequences):
+        return column.stops - column.starts
+    return np.fromiter(map(len, column), np.int64, len(column))
+
+
+def stretches_of(column: Any) -> list[np.ndarray]:
+    """Arrays that hold the rows' values end to end. Rows that lie side by side share one, and none is a copy."""
+    if isinstance(column, Sequences):
+        is_first = np.append(True, column.starts[1:] != column.stops[:-1])[: len(column)]
+        return list(Sequences(column.values, column.starts[is_first], column.stops[np.roll(is_first, -1)]))
+    if column.ndim > 1:
+        return [column.reshape(len(column) * column.shape[1], *column.shape[2:])]
+    return list(map(np.asarray, column))  # A sparse row only becomes an array here.
+
+
+def cut(column: Any, counts: Any) -> list[Any]:
+    """Any column, in pieces of `counts` rows."""
+    return [column[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
+
+
+class Measured(np.ndarray):
+    """A sequence as plain Python sees it in a pipeline: an array with a traced sequence's `.length`."""
+
+    @property
+    def length(self) -> np.int32:
+        return np.int32(len(self))
