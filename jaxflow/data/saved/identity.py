@@ -80,8 +80,8 @@ def _spec_text(stage: Stage) -> str:
     )
 
 
-def pipeline_identity(dataset: Any) -> Identity:
-    """For checkpoints: the `signature`, and for each of its stages a part that says what it gives."""
+def pipeline_identity(dataset: Any, computed_rows: int = _COMPUTED_ROWS) -> Identity:
+    """The `signature`, and a part for each stage that says what it gives, computing at most `computed_rows`."""
     stages = list(walk(dataset._stage))
     inspected = {id(each) for stage in stages if stage.traits.inspects for each in walk(stage)}
     parts = []
@@ -94,13 +94,13 @@ def pipeline_identity(dataset: Any) -> Identity:
         part: Identity = {"name": stage.describe(), "order": order}
         count = 0
         if needs.function is not None:
-            part["name"], count = label_of(stage.name, needs.function), _COMPUTED_ROWS
+            part["name"], count = label_of(stage.name, needs.function), computed_rows
             if traced := needs.trace():
-                part, count = part | traced_identity(traced[0].jaxpr, traced[1]), _TRACED_ROWS
+                part, count = part | traced_identity(traced[0].jaxpr, traced[1]), min(_TRACED_ROWS, count)
             elif needs.role == "generate":
                 part["code"] = ValueDigest()(needs.function)
         elif needs.arrays or needs.columns or needs.records is not None:
-            count = _COMPUTED_ROWS if stage.traits.computed else _STORED_ROWS
+            count = computed_rows if stage.traits.computed else _STORED_ROWS
         parts.append(part | ({"count": count, "sample": samples.take(stage, count)} if count else {}))
     return signature(dataset._stage) | {"environment": environment(), "parts": parts}
 
