@@ -169,9 +169,8 @@ class Trainer:
         else:
             model, step, seed = test_inputs(model)
         found = self._steps.differentiate(model, to_device(batch, "The batch"), step, seed, None)
-        scores = found.scored.scores
-        if scores.bad_label is not None and not is_traced(scores.bad_label):
-            check_labels(jax.device_get(scores.bad_label))
+        if (label := found.scored.scores.bad_label) is not None and not is_traced(label):
+            check_labels(jax.device_get(label))
         return found.params
 
     def test_step(self, model: Model | TrainState, batch: Batch, totals: Totals | None = None) -> Totals:

@@ -13,7 +13,7 @@ from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Weight
 from jaxflow.train.model.model import Model
 from jaxflow.train.scoring.losses import loss_term, shapes_text
-from jaxflow.train.scoring.totals import Scores, log_shares, share, weighted, worse_label
+from jaxflow.train.scoring.totals import Scores, log_shares, share, weighted, worst_label
 from jaxflow.train.scoring.weights import RowGuesses, Weighted, product, unmasked
 from jaxflow.train.trees import parts_of
 
@@ -78,7 +78,7 @@ class Scorer:
                 terms[str(name)] = score(loss, *pair, weights[name], None)
             weight = weights if several else product(weight, mask)
         losses = {name: term.share for name, term in terms.items()}
-        bad_label = functools.reduce(worse_label, (term.bad_label for term in terms.values()), None)
+        bad_label = worst_label(term.bad_label for term in terms.values())
         scores = Scores(losses, {}, dict.fromkeys(self.metrics, (outputs, targets, weight)), bad_label)
         return Scored(updated, scores, [term.part for term in terms.values() if term.part.weight is not None])
 

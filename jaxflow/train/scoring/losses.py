@@ -13,7 +13,7 @@ from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
 from jaxflow.core.padding import Padded
 from jaxflow.train.aliases import Array, Outputs, PyTree, Shapes, Targets, Weight
 from jaxflow.train.scoring import sums
-from jaxflow.train.scoring.totals import NO_LABEL, Share, share, weighted, worse_label
+from jaxflow.train.scoring.totals import NO_LABEL, Share, share, weighted, worst_label
 from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product
 from jaxflow.train.trees import parts_of
 
@@ -96,15 +96,10 @@ def _call(loss: Loss, outputs: Outputs, targets: Targets) -> Weighted:
 
 def _match_last_axis(loss: Loss, outputs: Outputs, targets: Targets) -> Targets:
     """`targets` with a last axis of size 1 added or removed, if the loss would broadcast or fail without."""
+    columns = {(*outputs.shape, 1), (*outputs.shape[:-1], 1)} - {outputs.shape}
     if outputs.shape == (*targets.shape, 1):
         other = targets[..., None]
-    elif (
-        targets.ndim > 1
-        and targets.shape[-1] == 1
-        and targets.shape[:-1] in (outputs.shape, outputs.shape[:-1])
-    ):
-        if targets.shape == outputs.shape:
-            return targets
+    elif targets.ndim > 1 and targets.shape in columns:
         other = targets[..., 0]
     else:
         return targets
@@ -143,11 +138,10 @@ def _check_broadcast(
 def _bad_label(loss: Loss, outputs: Outputs, targets: Targets, weight: Weight) -> Array:
     """The largest label out of range and the number of classes, or None if the targets are not labels."""
     if isinstance(targets, Mapping | tuple) and type(outputs) is type(targets):
-        found = None
-        for name, part in parts_of(targets).items():
-            if name in parts_of(outputs):
-                found = worse_label(found, _bad_label(loss, parts_of(outputs)[name], part, weight))
-        return found
+        pairs = (
+            (outputs[name], part) for name, part in parts_of(targets).items() if name in parts_of(outputs)
+        )
+        return worst_label(_bad_label(loss, *pair, weight) for pair in pairs)
     if not (_is_array(outputs) and _is_array(targets) and jnp.issubdtype(targets.dtype, jnp.integer)):
         return None
     if loss in _BINARY_LOSSES:

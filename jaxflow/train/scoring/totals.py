@@ -1,6 +1,7 @@
 """What a batch contributes to an epoch's figures, and their running totals."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -136,14 +137,14 @@ def add_scores(totals: Totals | None, scores: Scores, metrics: Metrics) -> Total
         losses=add(totals.losses, scores.losses),
         logs=add(totals.logs, scores.logs),
         metrics={name: update(name) for name in metrics},
-        bad_label=worse_label(totals.bad_label, scores.bad_label),
+        bad_label=worst_label([totals.bad_label, scores.bad_label]),
     )
 
 
-def worse_label(a: Array, b: Array) -> Array:
-    if a is None or b is None:
-        return b if a is None else a
-    return jnp.where(b[0] > a[0], b, a)
+def worst_label(found: Iterable[Array]) -> Array:
+    """The largest of some bad labels, each with its number of classes. None if all are None."""
+    labels = [label for label in found if label is not None]
+    return functools.reduce(lambda a, b: jnp.where(b[0] > a[0], b, a), labels) if labels else None
 
 
 def has_diverged(scores: Scores) -> Array:
