@@ -15,8 +15,22 @@ _BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 1)
 
 def unfused(compute: Callable[[], Any]) -> Any:
     """`compute()`, whose result a CPU writes to memory before anything reads it."""
-    if jax.default_backend() != "cpu" or not inside_jit():
+    return _apart(compute) if jax.default_backend() == "cpu" and inside_jit() else compute()
+
+
+def unfused_on_cpu(compute: Callable[[], Any], elsewhere: Callable[[], Any] | None = None) -> Any:
+    """`unfused(compute)` in a program compiled for a CPU, and `elsewhere()` or `compute()` in any other.
+
+    Here the program's own platform decides. `unfused` goes by JAX's default, and so keeps the trace of a
+    user's function, by which a cache knows it, as it is.
+    """
+    if not inside_jit():
         return compute()
+    traced = jax.jit(compute)
+    return jax.lax.platform_dependent(cpu=lambda: _apart(traced), default=elsewhere or traced)
+
+
+def _apart(compute: Callable[[], Any]) -> Any:
     if _BARRIERS_HOLD:
         return jax.tree.map(jax.lax.optimization_barrier, compute())
     # Nothing fuses across a branch, and the barrier lasts long enough to hide which one is taken.

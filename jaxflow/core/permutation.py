@@ -1,10 +1,14 @@
 """Random permutations of `range(n)`, computed index by index in constant memory.
 
-These orders are a stored format: nothing here may change.
+These orders are a stored format: no result here may change.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxflow.core.engine import Engine
@@ -59,9 +63,9 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
         row = row + ((mix(column ^ ~secret) >> word(16)) * height >> word(16))
         return xp.minimum(row, row - height), column
 
-    def walk(state: Any) -> Any:
+    def walk(state: Any, times: Callable = engine.times) -> Any:
         x, pending = state
-        row, column = engine.times(4 if size > _WIDE else 7, double_round, (x >> word(bits), x & mask))
+        row, column = times(4 if size > _WIDE else 7, double_round, (x >> word(bits), x & mask))
         x = xp.where(pending, (row << word(bits)) | column, x)
         return x, x >= word(size)
 
@@ -73,7 +77,25 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
         while pending.any():
             x[pending], pending[pending] = walk((x[pending], True))
         return x.astype(indices.dtype)
-    return engine.loop(lambda state: state[1].any(), walk, start)[0].astype(indices.dtype)
+
+    def until_all_are_back() -> Any:
+        return engine.loop(lambda state: state[1].any(), walk, start)[0].astype(indices.dtype)
+
+    def counted() -> Any:
+        # A GPU asks the host, and so waits for all that is queued, whether such a loop goes on.
+        trips = _most_trips(size, int(height) << bits)
+        unrolled = functools.partial(jax.lax.fori_loop, np.int32(0), unroll=True)
+        return engine.times(trips, lambda _, state: walk(state, unrolled), start)[0].astype(indices.dtype)
+
+    if engine.on_host:
+        return until_all_are_back()
+    return jax.lax.platform_dependent(cpu=until_all_are_back, default=counted)
+
+
+def _most_trips(size: int, points: int) -> int:
+    """So many trips bring an index back, surely or but for a chance of 2**-100: less than one in all keys."""
+    outside = points - size
+    return min(outside + 1, math.ceil(100 / math.log2(points / outside))) if outside else 1
 
 
 def _round_key(key: Key, step: Any) -> Any:
