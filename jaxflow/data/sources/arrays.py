@@ -13,7 +13,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError, UsageError
-from jaxflow.core.fusion import unfused
+from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import Spec, size_varies, spec_bytes, spec_of
@@ -105,12 +105,17 @@ class Slices(RowSource):
 
     def fetch(self, address: Address, variant: int) -> Element:
         def row_of(array: Array) -> Array:
+            def row(rows: Array) -> Array:
+                return jnp.take(rows, address, axis=0, mode="clip")
+
             width = math.prod(array.shape[1:])
-            if width < _WIDE_ROW or jax.default_backend() != "cpu":
-                return jnp.take(array, address, axis=0, mode="clip")
+            if width < _WIDE_ROW:
+                return row(array)
             # A CPU gathers flat rows several times as fast, provided that no map is fused into the copy.
-            row = unfused(lambda: jnp.take(array.reshape(len(array), width), address, axis=0, mode="clip"))
-            return row.reshape(array.shape[1:])
+            flat = unfused_on_cpu(
+                lambda: row(array.reshape(len(array), width)), lambda: row(array).reshape(width)
+            )
+            return flat.reshape(array.shape[1:])
 
         return jax.tree.map(row_of, self.arrays)
 

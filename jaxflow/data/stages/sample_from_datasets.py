@@ -20,7 +20,7 @@ from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.keys import Key, Seed
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import merge_specs
-from jaxflow.data.protocol.cursor import has_fault
+from jaxflow.data.protocol.cursor import faults_in, has_fault
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
 from jaxflow.data.protocol.shapes import Shapes
@@ -89,9 +89,15 @@ class Sample(Choice):
         step = functools.partial(
             self._step_on_host if engine.on_host else self._step_on_device, engine, key, want
         )
-        return engine.loop(
-            going, step, Filling(_Sampling(*cursor), self.blank(engine, capacity), engine.integer(0))
-        )
+        start = Filling(_Sampling(*cursor), self.blank(engine, capacity), engine.integer(0))
+        # A loop would make a GPU wait for the host, and inputs that never run out need none.
+        if (
+            not engine.on_host
+            and all(part.extent.length == INFINITE for part in self.parts)
+            and not faults_in(cursor)
+        ):
+            return step(start)
+        return engine.loop(going, step, start)
 
     def _step_on_device(self, engine: Engine, key: Key, want: Array, state: Filling) -> Filling:
         xp, at, need, size = engine.xp, state.cursor, want - state.count, len(state.out[1])
