@@ -15,6 +15,7 @@ from jaxflow.core.engine import HostEngine
 from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.pytree import pytree, static
 from jaxflow.data.functions.traced import UserFunction
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Stage, Unary
 from jaxflow.data.protocol.traits import Cost
 
@@ -50,6 +51,9 @@ class Reordering(Unary):
 
     def defer(self, own_rows: OwnRows, batched: bool) -> Deferred:
         return deferred(self.parent, own_rows, batched)
+
+    def measure(self, leaf: int) -> Measure | None:
+        return measure_of(self.parent, leaf)
 
 
 def finish(pending: tuple[Pending, ...], raw: Element) -> Element:

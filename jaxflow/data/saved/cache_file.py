@@ -27,6 +27,7 @@ from jaxflow.core.nesting import parse_json
 from jaxflow.core.padding import Masked, Padded
 from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
+from jaxflow.data.protocol.measuring import Measure
 from jaxflow.data.protocol.stage import Stage, walk
 from jaxflow.data.saved import samples
 from jaxflow.data.saved.identity import contents_digest
@@ -297,6 +298,9 @@ class _StoredRows(Column):
         return object_array(
             row.reshape(shape)[()] for row, shape in zip(flat, self._shapes[rows], strict=True)
         )
+
+    def measure(self, leaf: int) -> Measure | None:
+        return (lambda rows: self._shapes[rows, 0]) if self._spec.shape else None
 
     def _texts(self, start: int, stop: int) -> np.ndarray:
         raw = [

@@ -15,6 +15,7 @@ from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import device_dtype, field_name, is_numeric
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import check_length
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.sources.arrays import Constant, RowSource, Slices
@@ -36,6 +37,12 @@ class Columns(RowSource):
 
     def variant_spec(self, variant: int) -> ElementSpec:
         return jax.tree.map(lambda column: column.spec, self.columns)
+
+    def measure(self, leaf: int) -> Measure | None:
+        columns = jax.tree.leaves(self.columns)
+        return measure_of(
+            *[(each, i) for each in columns for i in range(len(jax.tree.leaves(each.spec)))][leaf]
+        )
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         block = jax.tree.map(lambda column: column.read(addresses), self.columns)

@@ -16,9 +16,10 @@ from jaxflow.core.files import PathLike
 from jaxflow.core.keys import run_key
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import RaggedSpec, is_numeric, merge_specs, spec_of
+from jaxflow.data.functions.deferred import Reordering
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.keys import Randomness
-from jaxflow.data.protocol.stage import Stage, Unary, name_only
+from jaxflow.data.protocol.stage import Stage, name_only
 from jaxflow.data.readers.python import blocks
 from jaxflow.data.readers.stacked import require_an_end, to_arrays
 from jaxflow.data.saved.cache_file import cached_columns
@@ -32,7 +33,7 @@ _MOST_SHAPES = 4
 
 
 @pytree
-class Cached(Unary):
+class Cached(Reordering):
     """Stored elements. Later stages draw as they would have drawn without the cache."""
 
     upstream_depth: int = static()

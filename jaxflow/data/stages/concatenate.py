@@ -19,6 +19,7 @@ from jaxflow.data.protocol.buffered import renumber
 from jaxflow.data.protocol.cursor import has_fault
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.keys import Randomness, branch
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.numbering import Numbering
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Combining, Pulled, Stage, first_cursor, pull, usual_spec, variant_at
@@ -76,6 +77,15 @@ class Choice(Combining):
             element = self.parts[index].fetch(inner[index], its)
             result = element if result is None else Engine().where(which == index, element, result)
         return result
+
+    def measure(self, leaf: int) -> Measure | None:
+        measures = [each for part in self.parts if (each := measure_of(part, leaf))]
+
+        def lengths(addresses: Address) -> np.ndarray:
+            inner, which = addresses
+            return merge_rows([(rows, measures[i](take_rows(inner[i], rows))) for i, rows in grouped(which)])
+
+        return lengths if len(measures) == len(self.parts) else None
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         inner, which = addresses

@@ -19,6 +19,7 @@ from jaxflow.data.protocol.cursor import REJECTED, Fault
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Randomness
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, name_only, pull
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.stages.lengths import Countable, resolved_if_cheap
@@ -92,6 +93,9 @@ class Filter(PredicateStage, Countable):
     @property
     def dependencies(self) -> Dependencies:
         return self.function.dependencies(self.parent, "filter", self.total)
+
+    def measure(self, leaf: int) -> Measure | None:
+        return measure_of(self.parent, leaf) if self.extent.cursor_is_index else None
 
     def counts(self) -> Stage:
         return Map(self.parent, self.function)

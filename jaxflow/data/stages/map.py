@@ -19,6 +19,7 @@ from jaxflow.data.functions.traced import UserFunction, as_element, weakly
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.pulling import first_block
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, Unary, name_only, usual_spec
@@ -93,6 +94,17 @@ class Map(Unary):
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         inner, keys = self.split(addresses)
         return call_on_block(self.function, self.parent, self.parent.fetch_block(engine, inner), keys)
+
+    def measure(self, leaf: int) -> Measure | None:
+        given = usual_spec(self.parent)
+        if self.function.eager or not self.function.serves(given):
+            return None
+        source = self.function.program(given)[0].sources[leaf]  # the input's leaf that is passed on here
+        if source not in range(len(jax.tree.leaves(given))) or not (
+            measure := measure_of(self.parent, source)
+        ):
+            return None
+        return lambda addresses: measure(self.split(addresses)[0])
 
     def defer(self, own_rows: OwnRows, batched: bool) -> Deferred | None:
         # The map may be what gives elements of several shapes one shape, so that they can be batched.

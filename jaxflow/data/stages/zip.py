@@ -6,6 +6,8 @@ import operator
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
+import jax
+
 from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec, TreeDef
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
@@ -13,6 +15,7 @@ from jaxflow.core.errors import ArgumentError
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree, static
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.shapes import Runs, Shapes
 from jaxflow.data.protocol.stage import Combining, Pulled, Stage, first_cursor, pull, variant_at
 from jaxflow.data.protocol.traits import Traits
@@ -127,6 +130,12 @@ class Zip(Combining):
     def fetch(self, address: Address, variant: int) -> Element:
         pieces = zip(self.parts, address, self._split(variant), strict=True)
         return self.structure.unflatten([part.fetch(inner, its) for part, inner, its in pieces])
+
+    def measure(self, leaf: int) -> Measure | None:
+        counts = [len(jax.tree.leaves(part.spec)) for part in self.parts]
+        index, its = [(index, its) for index, count in enumerate(counts) for its in range(count)][leaf]
+        measure = measure_of(self.parts[index], its)
+        return None if measure is None else lambda addresses: measure(addresses[index])
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         pieces = zip(self.parts, addresses, strict=True)
