@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, DataError
@@ -23,7 +24,9 @@ class _HitRate(ClassMetric):
         return (2,)
 
     def _count(self, total: Sum, examples: Examples) -> jax.Array:
-        return accumulate(total, weighted_sum, self._hits(examples), examples.weight)
+        # With the NaN among the hits, the sum of the weights is often a constant, and needs no kernel.
+        hits = jnp.where(examples.broken, np.float32(np.nan), self._hits(examples))
+        return accumulate(total, weighted_sum, hits, examples.given_weight)
 
     def _figure(self, counts: Array) -> Figure:
         return ratio(*counts)

@@ -33,8 +33,14 @@ class Examples(NamedTuple):
     scores: jax.Array
     binary: bool
     labels: jax.Array
-    weight: jax.Array
+    given_weight: jax.Array
+    broken: jax.Array  # whether a score is NaN
     bad_label: jax.Array
+
+    @property
+    def weight(self) -> jax.Array:
+        """NaN where an example that counts has a NaN score, so that the figure is NaN too."""
+        return jnp.where(self.broken & (self.given_weight != 0), jnp.nan, self.given_weight)
 
     @property
     def classes(self) -> int:
@@ -125,11 +131,19 @@ class ClassMetric(Metric):
         weight = self._spread(weight, shape)
         if self._skips_bad_labels and jnp.issubdtype(targets.dtype, jnp.integer):
             weight = jnp.where(valid, weight, 0)
-        counted = weight != 0
         broken = jnp.isnan(scores) if binary else jnp.isnan(scores).any(-1)
-        bad_label = jnp.where(counted & ~valid, given, _NO_LABEL).max(initial=_NO_LABEL)
-        weight = jnp.where(counted & broken, jnp.nan, weight)
-        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, bad_label)
+        bad_label = _largest(jnp.where((weight != 0) & ~valid, given, _NO_LABEL))
+        return Examples(scores, binary, jnp.where(valid, labels, 0), weight, broken, bad_label)
+
+
+def _largest(labels: jax.Array) -> jax.Array:
+    """The maximum of float32 labels, taken as int32: XLA then has one collective for it and the loss's."""
+
+    def in_order(bits: Array) -> Array:  # negative floats count the other way; this is its own inverse
+        return bits ^ ((bits >> 31) & np.int32(2**31 - 1))
+
+    largest = in_order(labels.view(np.int32)).max(initial=in_order(_NO_LABEL.view(np.int32)))
+    return in_order(largest).view(np.float32)
 
 
 def skipping_bad_labels(metric: object) -> object:

@@ -27,13 +27,16 @@ def without_gaps(batch: Batch, has_targets: bool) -> Batch:
     counts = _counting_rows(factors, count_rows(data))
     if counts is None:
         return batch
+    # On a mesh, argmax and plain indexing would each gather the batch.
+    rows = len(counts)
+    first = rows - jnp.where(counts, rows - jnp.arange(rows, dtype=np.int32), 1).max(keepdims=True)
 
     def fill(leaf: Array) -> Array:
         if leaf.shape[:1] != counts.shape or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             return leaf
         # A real row is in the model's domain, as zeros may not be.
-        real = jnp.nan_to_num(leaf[counts.argmax()], posinf=0, neginf=0)
-        return jnp.where(align(counts, leaf.shape, "a batch") | jnp.isfinite(leaf), leaf, real[None])
+        real = jnp.nan_to_num(jnp.take(leaf, first, axis=0, mode="clip"), posinf=0, neginf=0)
+        return jnp.where(align(counts, leaf.shape, "a batch") | jnp.isfinite(leaf), leaf, real)
 
     data = (*jax.tree.map(fill, data[:2]), *data[2:]) if has_targets else jax.tree.map(fill, data)
     return data if mask is None else Masked(data, mask)
@@ -54,11 +57,12 @@ def _counting_rows(factors: list[Weight], rows: int) -> jax.Array | None:
 def hides_nan(losses: Iterable[Weighted]) -> jax.Array | None:
     """Whether a weight of 0 keeps a NaN or an infinity out of a loss. None if there are no weights."""
     found = [
-        (~jnp.isfinite(loss.values) & (align(loss.weight, np.shape(loss.values), "the loss") == 0)).any()
+        ~jnp.isfinite(loss.values) & (align(loss.weight, np.shape(loss.values), "the loss") == 0)
         for loss in losses
         if np.ndim(loss.values)
     ]
-    return functools.reduce(jnp.logical_or, found) if found else None
+    # On a mesh a sum shares the gradients' collective, where `any` would need its own.
+    return sum(each.sum(dtype=np.float32) for each in found) > 0 if found else None
 
 
 def warn_of_nan_params(params: Params) -> bool:
