@@ -9,7 +9,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow.data.readers.feed import Feed
-from jaxflow.train.run.program import Mode
+from jaxflow.train.run.program import Mode, Tally
 from jaxflow.train.trainer import steps_of
 from tests.train.cases import (
     assert_close,
@@ -272,10 +272,12 @@ def test_the_pipeline_and_step_lower_for_accelerators(platform):
     with Feed(DATA, seed=0, epoch=0, steps=4) as feed:
         batches = feed.next(4).batches
     totals = program.plan(state, program.batch_shapes(batches), None, platform).totals
-    leaves, structure = jax.tree.flatten((state, totals, None, None, batches, np.array([0, 4], np.int32)))
+    leaves, structure = jax.tree.flatten(
+        (state, Tally(totals, None), None, batches, np.array([0, 4], np.int32))
+    )
 
     def chunk(*leaves):
-        return jax.tree.leaves(program.run(Mode(True, False, True, None), *structure.unflatten(leaves)))
+        return jax.tree.leaves(program.run(Mode(True, 4, False, True, None), *structure.unflatten(leaves)))
 
     text = jax.export.export(jax.jit(chunk), platforms=[platform])(*leaves).mlir_module()
     assert "stablehlo.while" in text

@@ -1,5 +1,6 @@
 """The compiled program that takes many steps in one dispatch."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jaxflow.data.readers.feed import Batches
 from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Ranks, Shapes, State, StepInputs
 from jaxflow.train.metrics.metric import Mean, Metric
 from jaxflow.train.model.staleness import Watch
+from jaxflow.train.run.counted import counted_loop
 from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
 from jaxflow.train.trees import shapes_of
 
@@ -25,12 +27,16 @@ Advance = Callable[[State, Totals | None, Batch, StepInputs], tuple[State, Total
 MAX_STEPS = 256
 # The arithmetic in one dispatch: a fraction of a second, so that progress and Ctrl-C stay prompt.
 CPU_FLOPS, ACCELERATOR_FLOPS = 2e10, 5e12
+# A GPU asks the host at every turn of a loop whose count is not compiled in. So accelerators loop this
+# many times or once: enough to hide the cost of a dispatch, and leaving few steps to be taken singly.
+COUNTED_STEPS = 16
 
 
 class Mode(NamedTuple):
     """The choices that each make a program of their own."""
 
     looped: bool  # False: one step, with no loop around it
+    count: int | None  # the steps in a dispatch, or None for any number
     step_logs: bool  # also return the totals of the last step alone
     halts: bool  # take no step after one whose loss is not finite
     shardings: tuple[NamedSharding, ...] | None  # that of the totals, then of each leaf of the state
@@ -42,18 +48,21 @@ class Plan(NamedTuple):
     state: Shapes
     totals: Totals  # empty
     looped: bool
-    steps: int  # in one dispatch or, if not looped, between two waits for the device
+    counts: tuple[int, ...] | None  # the steps that a dispatch may take, most first; None for any number
+    steps: int  # between two waits for the device
     weighted: bool  # whether the step sets `Scores.hid_nan`
 
+    def count_for(self, steps: int) -> int | None:
+        """The `Mode.count` of the next dispatch, when `steps` are to be taken."""
+        return None if self.counts is None else next(count for count in self.counts if count <= steps)
 
-class Carry(NamedTuple):
-    """What each step of a dispatch hands to the next."""
 
-    state: State
+class Tally(NamedTuple):
+    """What each step hands to the next, besides the state."""
+
     totals: Totals
     hid_nan: Array  # whether any step's `Scores.hid_nan` was set; None without weights
-    last: Totals | None  # of the latest step alone, with `Mode.step_logs`
-    next_batch: Array
+    last: Totals | None = None  # of the latest step alone, with `Mode.step_logs`
 
 
 class StepProgram:
@@ -100,44 +109,52 @@ class StepProgram:
             lambda zero, like: np.broadcast_to(zero, like.shape).astype(like.dtype), empty, totals
         )
         flops, convolves = _work(traced.jaxpr)
-        # XLA's CPU convolutions can be much slower inside a loop than alone.
-        looped = not (platform == "cpu" and convolves)
         budget = CPU_FLOPS if platform == "cpu" else ACCELERATOR_FLOPS
         steps = max(1, min(MAX_STEPS, int(budget / max(flops, 1))))
-        return Plan(after, empty, looped, steps, scores.hid_nan is not None)
+        # XLA's CPU convolutions can be much slower inside a loop, and an accelerator's long steps need none.
+        looped = not convolves if platform == "cpu" else steps >= COUNTED_STEPS
+        counts = (1,) if not looped else None if platform == "cpu" else (COUNTED_STEPS, 1)
+        return Plan(after, empty, looped, counts, steps, scores.hid_nan is not None)
 
     def _run(
-        self,
-        mode: Mode,
-        state: State,
-        totals: Totals,
-        hid_nan: Array,
-        inputs: StepInputs,
-        batches: Batches,
-        bounds: Array,
-    ) -> Carry:
-        """The steps from `bounds[0]` up to `bounds[1]`. These are traced, so any cut gives the same bits."""
+        self, mode: Mode, state: State, tally: Tally, inputs: StepInputs, batches: Batches, bounds: Array
+    ) -> tuple[State, Tally]:
+        """`bounds[1]` steps from batch `bounds[0]`. All counts have one loop body, so any cut gives the same bits."""
 
-        def body(carry: Carry) -> Carry:
-            batch = batches.at(carry.next_batch)
-            state, totals, scores = self._advance(carry.state, carry.totals, batch, inputs)
-            if mode.halts:
-                totals = totals._replace(diverged=has_diverged(scores))
-            last = add_scores(None, scores, self._metrics) if mode.step_logs else None
-            hid_nan = None if carry.hid_nan is None else carry.hid_nan | scores.hid_nan.any()
-            return Carry(state, totals, hid_nan, last, carry.next_batch + 1)
+        def step(taken: Array, kept: State, before: Tally) -> tuple[State, Tally]:
+            given, step_inputs = jax.tree.map(_in_memory, (kept, inputs))
+            state, totals, scores = self._advance(
+                given, before.totals, batches.at(bounds[0] + taken), step_inputs
+            )
+            after = Tally(
+                totals._replace(diverged=has_diverged(scores)) if mode.halts else totals,
+                None if before.hid_nan is None else before.hid_nan | scores.hid_nan.any(),
+                add_scores(None, scores, self._metrics) if mode.step_logs else None,
+            )
+            if mode.halts and mode.count:  # such a dispatch cannot end early, so its steps are undone
+                undo = functools.partial(jnp.where, before.totals.diverged)
+                state, after = jax.tree.map(undo, (given, before), (state, after))
+            return jax.tree.map(
+                lambda new, old: _in_memory(new, jax.typeof(old).memory_space), state, kept
+            ), after
 
-        def goes_on(carry: Carry) -> Array:
-            has_more = carry.next_batch < bounds[1]
-            return has_more & ~carry.totals.diverged if mode.halts else has_more
+        def goes_on(carry: tuple[Array, State, Tally]) -> Array:
+            has_more = carry[0] < bounds[1]
+            return has_more & ~carry[2].totals.diverged if mode.halts else has_more
 
-        carry = Carry(state, totals, hid_nan, totals if mode.step_logs else None, bounds[0])
-        state, *figures, _ = jax.lax.while_loop(goes_on, body, carry) if mode.looped else body(carry)
+        tally = tally._replace(last=tally.totals if mode.step_logs else None)
+        if not mode.looped:
+            state, tally = step(0, state, tally)
+        elif mode.count:
+            state, tally = counted_loop(mode.count, step, state, tally)
+        else:
+            start = np.int32(0), state, tally
+            _, state, tally = jax.lax.while_loop(goes_on, lambda carry: (carry[0] + 1, *step(*carry)), start)
         if mode.shardings is not None:
             leaves, structure = jax.tree.flatten(state)
             state = structure.unflatten(map(jax.lax.with_sharding_constraint, leaves, mode.shardings[1:]))
-            figures = jax.lax.with_sharding_constraint(figures, mode.shardings[0])
-        return Carry._make((state, *figures, None))
+            tally = jax.lax.with_sharding_constraint(tally, mode.shardings[0])
+        return state, tally
 
 
 def advancing(step: Step, metrics: Metrics) -> Advance:
@@ -162,6 +179,11 @@ def step_program(step: Step, metrics: Metrics, functions: Sequence[object]) -> S
         return step(state, batch, index, inputs)
 
     return StepProgram(advancing(checked, metrics), metrics, watch)
+
+
+def _in_memory(leaf: Array, space: jax.memory.Space = jax.memory.Space.Device) -> Array:
+    """A leaf may be kept in the host's memory, but a step computes in the device's."""
+    return leaf if jax.typeof(leaf).memory_space == space else jax.device_put(leaf, space)
 
 
 def _check_carried(before: State, after: State) -> None:

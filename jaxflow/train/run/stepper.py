@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from jaxflow.data.readers.feed import Segment
 from jaxflow.train.aliases import Array, PyTree, Shapes, State, StepInputs
 from jaxflow.train.hooks import Hooks
 from jaxflow.train.run.cursor import FeedCursor
 from jaxflow.train.run.placement import Placement
-from jaxflow.train.run.program import MAX_STEPS, Mode, Plan, StepProgram
+from jaxflow.train.run.program import MAX_STEPS, Mode, Plan, StepProgram, Tally
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.scoring.totals import Totals, check_labels
 
@@ -29,14 +30,14 @@ class Stepper:
     phase: str  # "train" or "test"
     state: State
     inputs: StepInputs = None
-    chunk: int | None = None  # the most steps in a dispatch, if the user has said
+    chunk: int | None = None  # the most steps in a segment, if the user has said
     on_planned: Callable[[Plan], None] = lambda plan: None
 
     def __post_init__(self) -> None:
         self._halts = self.phase == "train" and self.hooks.halts
         self._step_logs = self.hooks.wants_steps(self.phase)
         put = self.placement.put
-        kept = functools.lru_cache(MAX_STEPS)(lambda *pair: put(np.array(pair, np.int32)))
+        kept = functools.lru_cache(2 * MAX_STEPS)(lambda *pair: put(np.array(pair, np.int32)))
         self._bounds = self.program.bounds.setdefault(self.placement.default, kept)
         self._plan: Plan | None = None
         self._nothing_hidden: Array = None
@@ -57,7 +58,9 @@ class Stepper:
             self.state,
             plan.state,
         )
-        self._mode = Mode(plan.looped, self._step_logs, self._halts, self.placement.shardings(self.state))
+        self._mode = Mode(
+            plan.looped, None, self._step_logs, self._halts, self.placement.shardings(self.state)
+        )
         self._empty = self.placement.put(plan.totals)
         self.hid_nan = self._nothing_hidden = self.placement.put(np.False_) if plan.weighted else None
         self.batch, self._plan = batch, plan
@@ -85,15 +88,9 @@ class Stepper:
             if self._step_logs:
                 self.hooks.call(f"on_{self.phase}_batch_begin", self.steps, {})
             before, done = self._empty if self.totals is None else self.totals, self.steps
-            bounds = self._bounds(segment.start, segment.stop)
-            self.state, self.totals, self.hid_nan, last, _ = self.program.run(
-                self._mode, self.state, before, self.hid_nan, self.inputs, segment.batches, bounds
-            )
-            self.steps += segment.stop - segment.start
-            if self._step_logs or (self._halts and not plan.looped):
+            last = self._dispatch(plan, segment, before)
+            if self._step_logs:
                 before, done = self.totals, self.steps
-            elif not plan.looped and done % plan.steps:
-                continue
             if done:
                 self._inspect(before)
                 progress.update(done, functools.partial(self.program.result, before))
@@ -101,7 +98,25 @@ class Stepper:
                 self.hooks.call(f"on_{self.phase}_batch_end", done - 1, self.program.result(last))
         if self._step_logs:
             self.program.check_current(self.state, self.inputs)
-        self.wait()
+        if self._halts:
+            self.wait()
+
+    def _dispatch(self, plan: Plan, segment: Segment, totals: Totals) -> Totals | None:
+        """Queue the steps of a segment. For batch hooks, returns the totals of the last step alone."""
+        batches, start, stop = segment
+        while start < stop:
+            mode = self._mode._replace(count=plan.count_for(stop - start))
+            count = mode.count or stop - start
+            self.state, (totals, self.hid_nan, last) = self.program.run(
+                mode,
+                self.state,
+                Tally(totals, self.hid_nan),
+                self.inputs,
+                batches,
+                self._bounds(start, count),
+            )
+            start, self.totals, self.steps = start + count, totals, self.steps + count
+        return last
 
     def wait(self) -> None:
         """Catch up with the device."""
@@ -114,6 +129,6 @@ class Stepper:
             self.diverged, self.steps = True, int(jax.device_get(totals.steps))
 
     def _chunk(self) -> int:
-        if self._plan is None or self._step_logs or not self._plan.looped:
+        if self._plan is None or self._step_logs:
             return 1
         return self.chunk or self._plan.steps
