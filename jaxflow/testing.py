@@ -1,4 +1,4 @@
-"""Checks for your own pipelines and sources, to call from any test framework."""
+"""Checks for your own pipelines, sources and programs, to call from any test framework."""
 
 import contextlib
 import functools
@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflow as jf
+from jaxflow.core.absent import absent_gpus
 
-__all__ = ["check_dataset"]
+__all__ = ["absent_gpus", "check_dataset"]
 
 Element = Any  # a pytree of arrays and text
 Leaf = Any
