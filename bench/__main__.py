@@ -4,11 +4,13 @@ import argparse
 import json
 import os
 import platform
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from bench.catalogue import WORKS
+from bench.process import Failure
 from bench.report import save_chart, work_report
 from bench.runner import Runner
 from bench.verdicts import BY_HAND
@@ -85,4 +87,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Failure as failure:
+        sys.exit(f"{failure}\n{failure.log}")

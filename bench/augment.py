@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-PAD, HOLE, SIDE = 4, 8, 32
+from bench.inputs import HOLE, PAD, SIDE
 
 
 def expected_mean(images: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BATCH = 128
+# A CIFAR-sized image: the margin of its crop, the side of its cutout, and its own side.
+PAD, HOLE, SIDE = 4, 8, 32
 
 
 class Rows(NamedTuple):

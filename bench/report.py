@@ -10,7 +10,7 @@ from bench.verdicts import median, rounded, verdicts
 CHARTED = "fashion", "fashion-jit", "filter", "cifar", "mlp", "mlp-flip"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]) + "\n"
 
 
@@ -42,9 +42,9 @@ def work_report(name: str, results: dict[str, Any], tenfold: dict[str, Any]) -> 
     rows = [_row(each, result, results) for each, result in results.items()]
     rows += [_row(f"{each}, 10× the data", result, tenfold) for each, result in tenfold.items()]
     header = "", "ms", f"{work.unit}/s", "time ÷ jaxflow's", "start-up s", "peak MB", "added MB"
-    judged = list(verdicts(work, results, tenfold))
-    targets = "\n" + _table(("target", "measured", ""), judged) if judged else ""
-    return f"## {work.title} (`{name}`)\n\n{_table(header, rows)}{targets}"
+    judged = list(verdicts(work.targets, results, tenfold))
+    targets = "\n" + table(("target", "measured", ""), judged) if judged else ""
+    return f"## {work.title} (`{name}`)\n\n{table(header, rows)}{targets}"
 
 
 def save_chart(run: dict[str, Any], path: Path) -> None:

@@ -2,54 +2,21 @@
 
 import contextlib
 import importlib.util
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from bench.catalogue import WORKS
+from bench.process import Process
 from bench.work import Faster, Work
 
-ROOT = Path(__file__).parents[1]
 # A contender whose turns are far longer than was asked for stops after this many.
 FEWEST_TURNS = 3
 # Two processes of one program can differ by a fifth, so the parties to a close target each get this many.
 CLOSE_PROCESSES = 3
-
-
-class Process:
-    """A running `bench.worker`."""
-
-    def __init__(self, python: str, settings: dict[str, str], *arguments: Any) -> None:
-        # A pinned OpenBLAS kernel would slow the NumPy contenders.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-        environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.child: Any = subprocess.Popen(
-            [python, "-m", "bench.worker", *map(str, arguments)],
-            cwd=ROOT,
-            env=environment | settings,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            text=True,
-        )
-
-    def reply(self) -> Any:
-        if line := self.child.stdout.readline():
-            return json.loads(line)
-        self.log.seek(0)
-        sys.exit(f"{' '.join(self.child.args)} failed:\n{self.log.read()[-4000:]}")
-
-    def close(self) -> None:
-        with self.child, self.log:
-            pass
 
 
 class Entrant:
@@ -58,7 +25,8 @@ class Entrant:
     def __init__(self, name: str, contender: str, folder: str, pythons: dict[str, str]) -> None:
         self.work, self.contender = WORKS[name], WORKS[name].contenders[contender]
         python = next((pythons[each] for each in self.contender.needs if each in pythons), sys.executable)
-        self.command = python, dict(self.contender.environment), "serve", name, folder, contender
+        arguments = "bench.worker", "serve", name, folder, contender
+        self.command = python, dict(self.contender.environment), *arguments
         self.process: Process | None = None
         self.facts: dict[str, Any] = {}
         self.values: dict[str, list[float]] = defaultdict(list)
@@ -75,7 +43,7 @@ class Entrant:
         if self.work.cold:
             self.values["seconds"].append(self.values["first pass seconds"][-1])
         else:
-            print(seconds, file=self.process.child.stdin, flush=True)
+            self.process.send(seconds)
             self.values["seconds"].append(self.process.reply())
         # A TPU serves one process at a time.
         if self.work.cold or "TPU" in self.facts["device"]:
@@ -84,7 +52,7 @@ class Entrant:
     def finish(self) -> None:
         if self.process and "skipped" not in self.facts:
             process, self.process = self.process, None
-            process.child.stdin.close()
+            process.send("")
             for figure, value in process.reply().items():
                 self.values[figure].append(value)
             process.close()
@@ -101,11 +69,14 @@ class Entrant:
             "per second": [self.facts["count"] / each for each in seconds],
             "start-up seconds": [max(first - steady, 0) for first in self.values["first pass seconds"]],
         }
-        spreads = {
-            figure: {"median": statistics.median(each), "least": min(each), "most": max(each)}
-            for figure, each in values.items()
-        }
-        return self.facts | {"figures": spreads}
+        return self.facts | {"figures": spreads(values)}
+
+
+def spreads(values: dict[str, list[float]]) -> dict[str, dict[str, float]]:
+    return {
+        figure: {"median": statistics.median(each), "least": min(each), "most": max(each)}
+        for figure, each in values.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -127,7 +98,7 @@ class Runner:
                 folder = folders.enter_context(tempfile.TemporaryDirectory())
                 if contenders:
                     with contextlib.closing(
-                        Process(sys.executable, {}, "prepare", name, folder, scale)
+                        Process(sys.executable, {}, "bench.worker", "prepare", name, folder, scale)
                     ) as writer:
                         writer.reply()
                 groups.append({each: Entrant(name, each, folder, self.pythons) for each in contenders})

@@ -1,9 +1,9 @@
 """Holds the measured figures against the targets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from bench.work import Bound, Faster, Work
+from bench.work import Bound, Faster
 
 BY_HAND = "JAX by hand"
 MOST_SLOWDOWN = 1.3
@@ -22,11 +22,13 @@ def median(results: dict[str, Any], contender: str, figure: str) -> float | None
     return figures and figures[figure]["median"]
 
 
-def verdicts(work: Work, results: dict[str, Any], tenfold: dict[str, Any]) -> Iterator[Verdict]:
+def verdicts(
+    targets: Iterable[Faster | Bound], results: dict[str, Any], tenfold: dict[str, Any]
+) -> Iterator[Verdict]:
     """`results` and `tenfold` are the runner's, at the usual size and at ten times that."""
     if median(results, "jaxflow", "seconds") is None:
         return
-    for target in work.targets:
+    for target in targets:
         if isinstance(target, Faster):
             yield _faster(target, results)
         else:

@@ -3,8 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import json
-import os
 import statistics
 import sys
 import threading
@@ -18,6 +16,7 @@ import numpy as np
 import psutil
 
 from bench.catalogue import WORKS
+from bench.process import open_replies
 
 
 def anonymous_megabytes() -> float:
@@ -65,7 +64,7 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
     compilations.clear()
     reply({"first": first, "count": work.count(inputs), "jax": jax.__version__, "device": device.device_kind})
 
-    while line := sys.stdin.readline():
+    while line := sys.stdin.readline().strip():
         times: list[float] = []
         while not times or sum(times) < float(line):
             started = time.perf_counter()
@@ -86,13 +85,9 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
 
 
 if __name__ == "__main__":
-    # Whatever the contender prints goes to standard error, to leave standard output for the replies.
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    reply = open_replies()
     if sys.argv[1] == "prepare":
         WORKS[sys.argv[2]].prepare(Path(sys.argv[3]), float(sys.argv[4]))
-        print("null", file=replies)
+        reply(None)
     else:
-        serve(
-            sys.argv[2], sys.argv[4], Path(sys.argv[3]), lambda value: print(json.dumps(value), file=replies)
-        )
+        serve(sys.argv[2], sys.argv[4], Path(sys.argv[3]), reply)

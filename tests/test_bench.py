@@ -48,7 +48,7 @@ def test_a_miss_stands_only_if_hand_written_jax_misses_too(ours, by_hand, outcom
         name: {"figures": {"per second": {"median": rate}, "seconds": {"median": 1 / rate}}}
         for name, rate in rates.items()
     }
-    assert list(verdicts(WORKS["filter"], results, {})) == [("30× tf.data", f"{ours:.2f}×", outcome)]
+    assert list(verdicts(WORKS["filter"].targets, results, {})) == [("30× tf.data", f"{ours:.2f}×", outcome)]
 
 
 def test_a_contender_that_drops_a_batch_fails_its_check():
