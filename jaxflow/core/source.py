@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Block, ElementSpec
-from jaxflow.core.blocks import column_of, merge_rows
+from jaxflow.core.blocks import column_of
 from jaxflow.core.columns import Column, Source, array_fingerprint, native, object_array
 from jaxflow.core.errors import DataError, RecordError, UsageError
+from jaxflow.core.lazy import LazyColumn, no_rows
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import Spec, field_name, spec_bytes, spec_of
@@ -37,7 +38,7 @@ def as_column(source: Any) -> Column | None:
     return CheckedSource(source) if isinstance(source, Source) or looks_like_one else None
 
 
-class CheckedSource(Column):
+class CheckedSource(LazyColumn):
     """A batch that breaks the protocol is a `DataError`, and a `read` that raises is a `RecordError`.
 
     So `ignore_errors` skips damaged rows, and never hides a mistake in the source's code.
@@ -48,7 +49,7 @@ class CheckedSource(Column):
         self._spec, self._length = _declared_spec(source, self.name), len(source)
         self._fields, self._structure = jax.tree.flatten_with_path(self._spec)
         self.blocks = _declared_blocks(source, self.name, self._length)
-        self._ends = np.cumsum(self.blocks or [self._length])
+        self.loads_ahead = self.blocks is not None
 
     @property
     def spec(self) -> ElementSpec:
@@ -56,16 +57,6 @@ class CheckedSource(Column):
 
     def __len__(self) -> int:
         return self._length
-
-    def read(self, rows: np.ndarray) -> Block:
-        if not len(rows):
-            return jax.tree.map(_no_rows, self._spec)
-        if len(self._ends) == 1:
-            return self._read_together(rows)
-        owners = np.searchsorted(self._ends, rows, side="right")
-        order = np.argsort(owners, kind="stable")
-        groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
-        return merge_rows([(group, self._read_together(rows[group])) for group in groups])
 
     def fingerprint(self, may_read: bool = True) -> str:
         stated = self.source.fingerprint() if hasattr(self.source, "fingerprint") else None
@@ -90,7 +81,7 @@ class CheckedSource(Column):
                 for half in np.array_split(rows, 2):
                     yield from self._digests(half)
 
-    def _read_together(self, rows: np.ndarray) -> Block:
+    def read_block(self, rows: np.ndarray) -> Block:
         try:
             batch = self.source.read(np.array(rows, np.int64))  # A copy, which the source may sort.
         except Exception as error:
@@ -163,10 +154,6 @@ def _is_text(spec: Spec) -> bool:
     return spec.dtype.kind in "US"
 
 
-def _no_rows(spec: Spec) -> np.ndarray:
-    return np.zeros([0, *(size or 0 for size in spec.shape)], object if _is_text(spec) else spec.dtype)
-
-
 def _column(field: Field, spec: Spec, count: int) -> np.ndarray | Sequences:
     """One field of a batch as a leaf of a block."""
     field = field.read(np.arange(len(field))) if isinstance(field, Ragged) else field
@@ -192,7 +179,7 @@ def _row(row: Field, spec: Spec) -> np.ndarray | str | bytes:
     array = np.asarray(row, object if _is_text(spec) else None)
     if not array.size:
         # An empty list tells neither a dtype nor the sizes of its further axes.
-        empty = _no_rows(spec)
+        empty = no_rows(spec)
         is_bare = array.shape == (0,) and len(spec.shape) > 1
         array = np.zeros((0, *empty.shape[2:]) if is_bare else array.shape, empty.dtype)
     elif not hasattr(row, "dtype") and array.dtype.kind in "biuf" and not _is_text(spec):
