@@ -5,6 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.bucket import bucket, s3_server  # noqa: F401
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -49,5 +49,17 @@ class MissingFileError(FileError, FileNotFoundError):
     """A file or folder does not exist."""
 
 
+class UnreachableFileError(FileError, FatalRecordError):
+    """A file that holds records cannot be read now. Skipping them would lose sound data."""
+
+
+class LostFileError(UnreachableFileError, MissingFileError):
+    """A file that should hold records is not there."""
+
+
+class ChangedFileError(FormatError, FatalRecordError):
+    """A file was cut or replaced after it was opened."""
+
+
 class MissingExtraError(Error, ImportError):
     """An optional dependency is not installed."""

@@ -18,11 +18,15 @@ PathLike = str | os.PathLike[str]
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*::)*[A-Za-z][A-Za-z0-9+.-]+:(/|$)")
 
 
+def is_url(path: PathLike) -> bool:
+    return _URL.match(str(path)) is not None
+
+
 def refuse_url(path: PathLike) -> None:
     """Keep a URL from being taken for a local folder named `s3:`. `file_errors` calls this."""
-    if _URL.match(str(path)):
+    if is_url(path):
         raise ArgumentError(
-            f"{path} is a URL, and jaxflow reads and writes only paths of the file system. Copy the files or "
+            f"{path} is a URL, and only a path of the file system will do here. Copy the files or "
             "mount the bucket, and give that path. (For a local folder with such a name, give its absolute path.)"
         )
 
