@@ -36,7 +36,7 @@ class Mode(NamedTuple):
     """The choices that each make a program of their own."""
 
     looped: bool  # False: one step, with no loop around it
-    count: int | None  # the steps in a dispatch, or None for any number
+    steps: int | None  # in a dispatch, or None for any number
     step_logs: bool  # also return the totals of the last step alone
     halts: bool  # take no step after one whose loss is not finite
     shardings: tuple[NamedSharding, ...] | None  # that of the totals, then of each leaf of the state
@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     weighted: bool  # whether the step sets `Scores.hid_nan`
 
     def count_for(self, steps: int) -> int | None:
-        """The `Mode.count` of the next dispatch, when `steps` are to be taken."""
+        """The `Mode.steps` of the next dispatch, when `steps` are to be taken."""
         return None if self.counts is None else next(count for count in self.counts if count <= steps)
 
 
@@ -131,7 +131,7 @@ class StepProgram:
                 None if before.hid_nan is None else before.hid_nan | scores.hid_nan.any(),
                 add_scores(None, scores, self._metrics) if mode.step_logs else None,
             )
-            if mode.halts and mode.count:  # such a dispatch cannot end early, so its steps are undone
+            if mode.halts and mode.steps:  # such a dispatch cannot end early, so its steps are undone
                 undo = functools.partial(jnp.where, before.totals.diverged)
                 state, after = jax.tree.map(undo, (given, before), (state, after))
             return jax.tree.map(
@@ -145,8 +145,8 @@ class StepProgram:
         tally = tally._replace(last=tally.totals if mode.step_logs else None)
         if not mode.looped:
             state, tally = step(0, state, tally)
-        elif mode.count:
-            state, tally = counted_loop(mode.count, step, state, tally)
+        elif mode.steps:
+            state, tally = counted_loop(mode.steps, step, state, tally)
         else:
             start = np.int32(0), state, tally
             _, state, tally = jax.lax.while_loop(goes_on, lambda carry: (carry[0] + 1, *step(*carry)), start)
@@ -181,7 +181,7 @@ def step_program(step: Step, metrics: Metrics, functions: Sequence[object]) -> S
     return StepProgram(advancing(checked, metrics), metrics, watch)
 
 
-def _in_memory(leaf: Array, space: jax.memory.Space = jax.memory.Space.Device) -> Array:
+def _in_memory(leaf: Array, space: object = jax.memory.Space.Device) -> Array:
     """A leaf may be kept in the host's memory, but a step computes in the device's."""
     return leaf if jax.typeof(leaf).memory_space == space else jax.device_put(leaf, space)
 

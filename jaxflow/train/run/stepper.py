@@ -94,7 +94,7 @@ class Stepper:
             if done:
                 self._inspect(before)
                 progress.update(done, functools.partial(self.program.result, before))
-            if self._step_logs:
+            if last is not None:
                 self.hooks.call(f"on_{self.phase}_batch_end", done - 1, self.program.result(last))
         if self._step_logs:
             self.program.check_current(self.state, self.inputs)
@@ -105,8 +105,8 @@ class Stepper:
         """Queue the steps of a segment. For batch hooks, returns the totals of the last step alone."""
         batches, start, stop = segment
         while start < stop:
-            mode = self._mode._replace(count=plan.count_for(stop - start))
-            count = mode.count or stop - start
+            mode = self._mode._replace(steps=plan.count_for(stop - start))
+            count = mode.steps or stop - start
             self.state, (totals, self.hid_nan, last) = self.program.run(
                 mode,
                 self.state,

@@ -54,7 +54,7 @@ def _counting_rows(factors: list[Weight], rows: int) -> jax.Array | None:
     return functools.reduce(jnp.logical_and, found) if found else None
 
 
-def hides_nan(losses: Iterable[Weighted]) -> jax.Array | None:
+def hides_nan(losses: Iterable[Weighted]) -> Array:
     """Whether a weight of 0 keeps a NaN or an infinity out of a loss. None if there are no weights."""
     found = [
         ~jnp.isfinite(loss.values) & (align(loss.weight, np.shape(loss.values), "the loss") == 0)

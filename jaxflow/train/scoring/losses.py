@@ -138,9 +138,8 @@ def _check_broadcast(
 def _bad_label(loss: Loss, outputs: Outputs, targets: Targets, weight: Weight) -> Array:
     """The largest label out of range and the number of classes, or None if the targets are not labels."""
     if isinstance(targets, Mapping | tuple) and type(outputs) is type(targets):
-        pairs = (
-            (outputs[name], part) for name, part in parts_of(targets).items() if name in parts_of(outputs)
-        )
+        given = parts_of(outputs)
+        pairs = ((given[name], part) for name, part in parts_of(targets).items() if name in given)
         return worst_label(_bad_label(loss, *pair, weight) for pair in pairs)
     if not (_is_array(outputs) and _is_array(targets) and jnp.issubdtype(targets.dtype, jnp.integer)):
         return None
