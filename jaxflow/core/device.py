@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.errors import DataError
+from jaxflow.core.aliases import Array
+from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.spec import field_name, is_numeric, spec_of
 
 
@@ -18,6 +19,41 @@ def is_traced(tree: Any) -> bool:
 def inside_jit() -> bool:
     """Whether JAX operations are being staged into a program, not run."""
     return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+
+
+def default_device() -> "jax.Device":
+    """Where JAX now puts an array that is given no device."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def host_device() -> "jax.Device":
+    """This process's first CPU device, or the default device if `JAX_PLATFORMS` leaves the CPU out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return default_device()
+
+
+def on_default_device(array: Array, force: bool = False) -> jax.Array:
+    """`array` where a program on the default device can read it without a copy at each dispatch.
+
+    One that was put on devices of its own draws the program there, and is only moved by `force`.
+    """
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return jax.device_put(array)
+    if not (force if array.committed else array.devices() != {default_device()}):
+        return array
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise UsageError(
+            f"An array of {spec_of(array)} that a dataset needs in this process is split over several.\n"
+            "    give each process the whole of it, or read the dataset by fit(mesh=) or iterate(sharding=)"
+        )
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = on_default_device(jax.random.key_data(array), force)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    # By way of the host, since a copy between devices would be bound to its device.
+    return jax.device_put(jax.device_get(array))
 
 
 def narrow(value: Any, place: str) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A column of sequences of differing lengths."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import Column, array_fingerprint
 from jaxflow.core.errors import DataError, OutOfRangeError
-from jaxflow.core.sequences import Sequences, lengths_of
+from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import RaggedSpec, Spec, spec_of
 
 
@@ -77,9 +77,6 @@ class Ragged(Column):
     def read(self, rows: np.ndarray) -> Sequences:
         starts, stops = (self.offsets[at].astype(np.int64, copy=False) for at in (rows, rows + 1))
         return Sequences(self.values, starts, stops)
-
-    def measure(self, leaf: int) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda rows: lengths_of(self.read(rows))
 
     def fingerprint(self) -> str:
         return array_fingerprint(self.values) + array_fingerprint(self.offsets)

@@ -16,6 +16,7 @@ from jax.extend.core import Literal
 from jaxflow.core.device import strong
 from jaxflow.core.errors import Error, TraceError
 from jaxflow.core.fingerprint import equations, jaxpr_digest
+from jaxflow.core.meshes import mesh_free, unsplit
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.spec import Spec, device_dtype, field_name, is_numeric, spec_of
 
@@ -58,7 +59,7 @@ class TracedFunction:
             value if used else jnp.zeros(variable.aval.shape, variable.aval.dtype)
             for value, used, variable in zip(inputs, self.used, self.jaxpr.invars, strict=True)
         ]
-        return jax.core.eval_jaxpr(self.jaxpr, constants, *given)
+        return jax.core.eval_jaxpr(self.jaxpr, unsplit(constants), *given)
 
     def assemble(self, computed: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """The output, from the computed leaves and the inputs that are passed on."""
@@ -100,7 +101,7 @@ def trace_program(
         raise
     except Exception as error:
         raise _explained(error, label, arguments_spec) from error
-    jaxpr = closed.jaxpr
+    jaxpr = mesh_free(closed.jaxpr, closed.consts)
     read = [variable for equation in jaxpr.eqns for variable in equation.invars] + list(jaxpr.outvars)
     live = {variable for variable in read if not isinstance(variable, Literal)}
     used = tuple(variable in live for variable in jaxpr.invars)

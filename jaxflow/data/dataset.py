@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.sharding import Mesh, Sharding
 
 from jaxflow.core.aliases import Array, Cursor, Element, ElementSpec
 from jaxflow.core.arguments import integer
@@ -23,6 +24,7 @@ from jaxflow.data.readers.explain import explain, length_text
 from jaxflow.data.readers.indexed import elements_at
 from jaxflow.data.readers.jit import Carry, Step
 from jaxflow.data.readers.python import DatasetIterator, count_bare_read, fold_in_python
+from jaxflow.data.readers.sharded import ShardedIterator
 from jaxflow.data.readers.stacked import require_an_end, to_arrays
 from jaxflow.data.sources.arrays import range_of
 from jaxflow.data.sources.columns import constant_of, slices_of
@@ -410,7 +412,10 @@ class Dataset:
         return f"<Dataset of {length_text(self._stage.extent.sure_length)} elements: {self.element_spec}>"
 
     def explain(self) -> str:
-        """The stages as they will run, one on each line, with length, kind of access, place and spec."""
+        """The stages as they will run, one on each line, with length, kind of access, place and spec.
+
+        A remark marks each stage that makes every process of a distributed run read all the records.
+        """
         return explain(self._stage)
 
     def to_arrays(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
@@ -426,15 +431,24 @@ class Dataset:
             iterator.after_first = functools.partial(count_bare_read, self._stage.randomness)
         return iterator
 
-    def iterate(self, seed: Seed = 0, epoch: int = 0) -> DatasetIterator:
-        """An iterator over one epoch as JAX arrays, with `get_state()` and `set_state(state)`."""
-        return self._iterator(seed, epoch, numpy=False)
+    def iterate(
+        self, seed: Seed = 0, epoch: int = 0, *, sharding: "Sharding | Mesh | jax.Device | None" = None
+    ) -> DatasetIterator:
+        """An iterator over one epoch as JAX arrays, with `get_state()` and `set_state(state)`.
+
+        With `sharding`, each batch is placed so, and each of several processes reads only its own rows. A mesh
+        splits the rows over its first axis. An axis that the devices do not divide is whole on each of them.
+        """
+        key = self._python_key(seed, epoch)
+        if sharding is None:
+            return DatasetIterator(self._stage, self._settings, key, numpy=False)
+        return ShardedIterator(self._stage, self._settings, key, sharding)
 
     def as_numpy_iterator(self, seed: Seed = 0, epoch: int = 0) -> DatasetIterator:
         """Like `iterate`, with NumPy arrays. It is much the faster for tiny elements."""
-        return self._iterator(seed, epoch, numpy=True)
+        return DatasetIterator(self._stage, self._settings, self._python_key(seed, epoch), numpy=True)
 
-    def _iterator(self, seed: Seed, epoch: int, numpy: bool) -> DatasetIterator:
+    def _python_key(self, seed: Seed, epoch: int) -> Key:
         key = run_key(seed, epoch)
         if inside_jit():
             jit.require_device(self._compilable)
@@ -442,7 +456,7 @@ class Dataset:
             raise UsageError(
                 "A Python loop cannot read a traced dataset.\n    use reduce(), scan(), at() or next()"
             )
-        return DatasetIterator(self._stage, self._settings, key, numpy)
+        return key
 
     # Read inside jit
 

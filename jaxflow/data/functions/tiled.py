@@ -2,13 +2,12 @@
 
 import functools
 import math
-import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Array, Block, Element, ElementSpec
+from jaxflow.core.aliases import Array, Block, Element
 from jaxflow.core.blocks import (
     block_of,
     block_size,
@@ -21,15 +20,16 @@ from jaxflow.core.blocks import (
     take_rows,
     to_numpy,
 )
-from jaxflow.core.device import narrow
+from jaxflow.core.device import default_device, host_device, narrow, on_default_device
 from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key, jax_key
+from jaxflow.core.meshes import no_mesh
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.sequences import Measured, lengths_of
-from jaxflow.core.spec import RaggedSpec, Spec, field_name, is_numeric, spec_bytes
-from jaxflow.core.tracing import TracedFunction, is_opaque
+from jaxflow.core.spec import RaggedSpec, Spec, field_name, spec_bytes, spec_of
+from jaxflow.data.functions.chain import Chain, Linked, Pending
 from jaxflow.data.functions.traced import UserFunction
-from jaxflow.data.protocol.stage import Stage, usual_spec, walk
+from jaxflow.data.protocol.stage import Stage, walk
 
 # Blocks go through in tiles of one size, so that a function is compiled once for each shape
 # and an element's bits do not depend on the size of the block it came in.
@@ -38,7 +38,7 @@ _TILE_ROWS = 2048
 
 
 def call_on_block(function: UserFunction, parent: Stage, block: Block, keys: Key | None = None) -> Block:
-    """The block of `function`'s results on a block of `parent`'s elements."""
+    """The block of `function`'s results on a block of `parent`'s elements, computed on the host's CPU."""
     if function.eager:
         extra: list[Array] = (
             [()] * block_size(block) if keys is None else [(jax_key(key),) for key in zip(*keys, strict=True)]
@@ -47,108 +47,128 @@ def call_on_block(function: UserFunction, parent: Stage, block: Block, keys: Key
             _eager_element(function, parent, *pair) for pair in zip(elements_of(block), extra, strict=True)
         ]
         return block_of(results, function.label)
-    declared = usual_spec(parent)
-    passes_on = function.serves(declared)
-    columns, structure = jax.tree.flatten(block)
-    # The spec of each column that the function sees as opaque, else None.
-    opaque = [
-        spec
-        if (is_opaque(spec) if passes_on else isinstance(spec, RaggedSpec) or not is_numeric(spec.dtype))
-        else None
-        for spec in jax.tree.leaves(declared)
+    pending = Pending.of(function, parent)
+    with no_mesh(), jax.default_device(host_device()):
+        run = functools.partial(Tiles.to_host, force=True)
+        return finish_block([pending], (block, (keys,)), run, pending.opaque)
+
+
+def finish_block(
+    pending: Sequence[Pending],
+    raw: Block,
+    run: Callable[["Tiles"], Block],
+    opaque: Sequence[Spec | None] = (),
+) -> Block:
+    """The real elements, from deferred ones. `run` gets those of each shape, not counting `opaque` columns."""
+    columns, structure = jax.tree.flatten(raw)
+    hidden = [*opaque, *[None] * (len(columns) - len(opaque))]
+    shaped = [
+        c for c, spec in zip(columns, hidden, strict=True) if not (spec or isinstance(c[0], str | bytes))
     ]
-    groups = rows_by_shape(
-        [c for c, spec in zip(columns, opaque, strict=True) if spec is None], len(columns[0])
-    )
-    parts = []
+    groups, parts = rows_by_shape(shaped, len(columns[0])), []
     for rows in groups:
-        some, their_keys = (columns, keys) if len(groups) == 1 else take_rows((columns, keys), rows)
-        rows_spec = structure.unflatten([spec or _row_spec(c) for c, spec in zip(some, opaque, strict=True)])
-        parts.append((rows, _call_compiled(function, rows_spec, some, their_keys)))
+        some = columns if len(groups) == 1 else take_rows(columns, rows)
+        specs = structure.unflatten([spec or spec_of(c[0]) for c, spec in zip(some, hidden, strict=True)])
+        linked = Linked(pending, specs)
+        tiles = Tiles(linked, some, [path[1:] for path, _ in jax.tree.leaves_with_path(specs)])
+        parts.append((rows, run(tiles) if linked.chain.calls else tiles.block({})))
     return merge_rows(parts)
 
 
-def _row_spec(column: np.ndarray) -> Spec:
-    return (
-        Spec(column[0].shape, column[0].dtype)
-        if is_itemised(column)
-        else Spec(column.shape[1:], column.dtype)
-    )
+class Tiles:
+    """Columns whose rows have one shape, and the chain of functions to run over them."""
 
-
-def _call_compiled(
-    function: UserFunction, rows_spec: ElementSpec, columns: list[Array], keys: Key | None
-) -> Block:
-    program, constants = function.program(rows_spec)
-    if len(columns) in program.sources:
-        raise DataError(
-            f"{function.label} returns its key, which a host pipeline cannot hold.\n"
-            "    return jax.random.key_data(key), and call wrap_key_data where it is used"
-        )
-    if None not in program.sources:
-        return program.assemble([], columns)
-    function.traces.compiled_for.note(program.inputs)
-    size = len(columns[0])
-    inputs: list[Array] = []
-    for (path, spec), column, used in zip(
-        jax.tree.leaves_with_path(rows_spec), columns, program.used, strict=False
-    ):
-        label = f"{function.label}: {field_name(path)}"
-        if not used:
-            inputs.append(None)
-        elif is_opaque(spec):
-            inputs.append(lengths_of(column).astype(np.int32))
-        else:
-            # from_tensors() gives one array for all rows, which must not be copied for each.
-            is_shared = not is_itemised(column) and column.strides[0] == 0
-            inputs.append(narrow(column[:1] if is_shared else dense(column, label), label))
-    shared = tuple(each is not None and len(each) < size for each in inputs)
-    weight = spec_bytes([spec for spec, one in zip(program.inputs, shared, strict=False) if not one])
-    tile = min(
-        2 ** int(math.log2(max(_TILE_BYTES / max(weight, spec_bytes(program.output), 1), 1))), _TILE_ROWS
-    )
-    tiles = []
-    for start in range(0, size, tile):
-        whole = start + tile <= size
-        rows = slice(start, start + tile) if whole else np.minimum(np.arange(start, start + tile), size - 1)
-        some = [each[0] if one else take_rows(each, rows) for each, one in zip(inputs, shared, strict=True)]
-        tiles.append(
-            _run_tile(
-                _Compiled(program), shared, tile, *jax.device_put((constants, some, take_rows(keys, rows)))
+    def __init__(self, linked: Linked, columns: list[Block], paths: list[jax.tree_util.KeyPath]) -> None:
+        for slot in linked.keys.keys() & linked.chain.outputs:
+            raise DataError(
+                f"{linked.keys[slot].label} returns its key, which a host pipeline cannot hold.\n"
+                "    return jax.random.key_data(key), and call wrap_key_data where it is used"
             )
+        self.linked, self.size, self._columns = linked, len(columns[0]), columns
+        self._inputs = [
+            self._input(slot, path) if slot in linked.read else None for slot, path in enumerate(paths)
+        ]
+        self._shared = tuple(each is not None and len(each) < self.size for each in self._inputs)
+        # The slots that come out of the program: the rest of the element is columns that are only passed on.
+        self.computed = tuple(dict.fromkeys(slot for slot in linked.chain.outputs if slot >= linked.columns))
+
+    def _input(self, slot: int, path: jax.tree_util.KeyPath) -> np.ndarray:
+        column, label = self._columns[slot], f"{self.linked.read[slot].label}: {field_name(path)}"
+        if None in self.linked.specs[slot].shape:
+            return lengths_of(column).astype(np.int32)
+        # from_tensors() gives one array for all rows, which must not be copied for each.
+        is_shared = not is_itemised(column) and column.strides[0] == 0
+        return narrow(column[:1] if is_shared else dense(column, label), label)
+
+    @property
+    def most(self) -> int:
+        """How many rows fit a tile."""
+        linked = self.linked
+        pairs = zip(self._inputs, self._shared, strict=True)
+        sent = sum(each[:1].nbytes for each, shared in pairs if each is not None and not shared)
+        weight = max(sent, spec_bytes([linked.specs[slot] for slot in self.computed]), 1)
+        return min(2 ** int(math.log2(max(_TILE_BYTES / weight, 1))), _TILE_ROWS)
+
+    def run(
+        self, tile: int, slots: tuple[int, ...], then: Callable[..., list[Array]] = list, force: bool = False
+    ) -> list[list[Array]]:
+        """For each tile, `then` of these slots, on the default device. The last is filled up with its last row."""
+        pairs = zip(self.linked.functions, self.linked.constants, strict=True)
+        constants = [[_resident(function, array, force) for array in arrays] for function, arrays in pairs]
+        results = []
+        with jax.transfer_guard_host_to_device("allow"):
+            for start in range(0, self.size, tile):
+                stop = start + tile
+                rows = (
+                    slice(start, stop)
+                    if stop <= self.size
+                    else np.arange(start, stop).clip(max=self.size - 1)
+                )
+                some = [
+                    each if each is None else each[0] if shared else each[rows]
+                    for each, shared in zip(self._inputs, self._shared, strict=True)
+                ]
+                results.append(_run_tile(self.linked.chain, slots, then, self._shared, tile, constants, some))
+        return results
+
+    def block(self, results: dict[int, Block]) -> Block:
+        """The elements, given the columns of the slots that were computed."""
+        chain = self.linked.chain
+        return chain.structure.unflatten(
+            results[slot][: self.size] if slot in results else self._columns[slot] for slot in chain.outputs
         )
-    pieces = zip(*jax.device_get(tiles), strict=True)
-    return program.assemble(
-        [(each[0] if len(each) == 1 else np.concatenate(each))[:size] for each in pieces], columns
-    )
+
+    def to_host(self, force: bool = False) -> Block:
+        """The elements as a host block."""
+        pieces = zip(*jax.device_get(self.run(self.most, self.computed, force=force)), strict=True)
+        columns = (each[0] if len(each) == 1 else np.concatenate(each) for each in pieces)
+        return self.block(dict(zip(self.computed, columns, strict=True)))
 
 
-class _Compiled:
-    """A program as JAX's cache sees it: equal to any other that computes the same, and not kept alive.
-
-    So a `map` that is built again for each inner dataset of a `flat_map` is compiled once.
-    """
-
-    def __init__(self, program: TracedFunction) -> None:
-        self.program, self._key = weakref.ref(program), program.key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Compiled) and self._key == other._key
+def _resident(function: UserFunction, array: Array, force: bool) -> Array:
+    """An array that the function closes over, copied to the default device once if it must be."""
+    force = force or not getattr(array, "is_fully_addressable", True)  # A reading thread runs no collectives.
+    copies, name = vars(function).setdefault("_copies", {}), (id(array), default_device(), force)
+    if name not in copies:
+        copies[name] = on_default_device(array, force)
+    return copies[name]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=range(5))
 def _run_tile(
-    compiled: Any, shared: tuple[bool, ...], tile: int, constants: Array, inputs: Array, keys: Key
-) -> Block:
-    program = compiled.program()
+    chain: Chain,
+    slots: tuple[int, ...],
+    then: Callable[..., list[Array]],
+    shared: tuple[bool, ...],
+    tile: int,
+    constants: list[list[Array]],
+    inputs: list[Array],
+) -> list[Array]:
+    def one(inputs: list[Array]) -> list[Array]:
+        values = chain.slots(constants, inputs)
+        return [values[slot] for slot in slots]
 
-    def one(inputs: list[Array], key: Key | None) -> list[Array]:
-        return program.compute(constants, inputs if key is None else [*inputs, jax_key(key)])
-
-    return jax.vmap(one, ([None if one else 0 for one in shared], 0), axis_size=tile)(inputs, keys)
+    return then(jax.vmap(one, ([None if each else 0 for each in shared],), axis_size=tile)(inputs))
 
 
 def call_eagerly(

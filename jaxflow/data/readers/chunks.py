@@ -13,8 +13,9 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Cursor, TreeDef
+from jaxflow.core.device import default_device, on_default_device
 from jaxflow.core.engine import Engine
-from jaxflow.core.keys import Key
+from jaxflow.core.keys import Key, run_key
 from jaxflow.data.functions.traced import weakly
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.cursor import fault_error, faults_in
@@ -85,6 +86,14 @@ def _pull(
     return cursor, deliver(stage, addresses), (count, variants)
 
 
+def resident_leaves(stage: Stage) -> list[Array]:
+    """The stage's arrays. Any that lie on an earlier default device are copied to the present one, once."""
+    kept, device = vars(stage).setdefault("_resident", {}), default_device()
+    if device not in kept:
+        kept[device] = [on_default_device(leaf) for leaf in jax.tree.leaves(weakly(stage))]
+    return kept[device]
+
+
 class DeviceChunks:
     """Chunks whose payload is `deliver(stage, addresses)`, compiled together with the pull."""
 
@@ -101,13 +110,14 @@ class DeviceChunks:
 
     def seek(self, at: Position) -> None:
         key, stage = jax.device_put(at.key), self.stage
+        self._leaves = resident_leaves(stage)
         if stage.extent.cursor_is_index:
             cursor = np.int32(at.before)
         elif at.cursor is None:
             cursor = _start(self._structure, self._engine, self._leaves, key)
         else:
             cursor = like(_start.eval_shape(self._structure, self._engine, self._leaves, key), at.cursor)
-        cursor, self._want = jax.device_put((cursor, np.int32(self.size)))
+        cursor, self._want = jax.tree.map(on_default_device, (cursor, np.int32(self.size)))
         for done in range(0, at.skip, self.size):
             cursor = self._dispatch(key, cursor, jax.device_put(np.int32(min(self.size, at.skip - done))))[0]
         self.at = self._next = Position(key, cursor, 0, at.before + at.skip)
@@ -134,6 +144,16 @@ class DeviceChunks:
         end = Position(start.key, cursor, 0, start.before + count)
         error = fault_error(cursor, self._engine.max_rejections) if count < self.size else None
         return Chunk(start, end, count, payload, count < self.size or end.before == length, runs, error)
+
+    def outline(self) -> Chunk:
+        """Without running anything: a chunk of the first element, with shapes for its payload."""
+        structure, engine, key = self._structure, self._engine, run_key(0, 0)
+        cursor = _start.eval_shape(structure, engine, self._leaves, key)
+        pulled = _pull.eval_shape(
+            structure, engine, self.size, self._deliver, self._leaves, key, cursor, np.int32(1)
+        )
+        runs = self.stage.shapes.runs or [(self.stage.shapes.usual, 1)]
+        return Chunk(Position(key, None), Position(key, None), 1, pulled[1], False, [(runs[0][0], 1)])
 
     def _observe(self, count: Array, variants: Array) -> list[tuple[int, int]]:
         if variants is None:

@@ -4,28 +4,35 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from jaxflow.core.aliases import Address, Array, Block, Element, Json, TreeDef
-from jaxflow.core.blocks import block_bytes, block_size, dense, rows_by_shape, take_rows
-from jaxflow.core.device import narrow
+from jaxflow.core.blocks import block_size, dense, rows_by_shape, take_rows
+from jaxflow.core.device import default_device, narrow
 from jaxflow.core.keys import Seed, run_key
+from jaxflow.core.meshes import no_mesh
 from jaxflow.core.pytree import pytree, static
-from jaxflow.core.spec import field_name
-from jaxflow.data.functions.deferred import OwnRows, Pending, deferred, finish
+from jaxflow.core.spec import Spec, device_dtype, field_name, spec_bytes, spec_of
+from jaxflow.data.functions.chain import Chain, Linked, Pending
+from jaxflow.data.functions.deferred import Share, deferred
 from jaxflow.data.functions.traced import ShapeCount, weakly
+from jaxflow.data.options import Settings
+from jaxflow.data.protocol.pulling import first_addresses
 from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.readers.chunks import Chunks, DeviceChunks, chunk_size
+from jaxflow.data.protocol.traits import Cost
+from jaxflow.data.readers import placing
+from jaxflow.data.readers.chunks import Chunk, Chunks, DeviceChunks, chunk_size, resident_leaves
 from jaxflow.data.readers.host_chunks import HostChunking, HostChunks
 from jaxflow.data.readers.jit import fetch_for_step
+from jaxflow.data.readers.placing import Place
 from jaxflow.data.readers.python import Reader
+from jaxflow.data.readers.sharing import warn_if_unshared
 from jaxflow.data.saved import states
 
-Devices: TypeAlias = "Mesh | jax.Device | None"
 _Kept = TypeVar("_Kept")
 
 
@@ -33,32 +40,31 @@ _Kept = TypeVar("_Kept")
 class Batches:
     """An argument for a compiled program, inside which `at(i)` gives a batch.
 
-    For device data, `shared` holds the dataset's arrays and `own` the batches' addresses.
-    For host data, `own` holds the rows that were read, and `shared` the functions still to apply.
+    For device data, `shared` holds the dataset's arrays, `own` the batches' addresses, and `program` the
+    structure of the stage. For host data, `own` holds the columns that were read, `program` the functions
+    still to apply, and `shared` their arrays.
     """
 
-    shared: list[Array]
-    own: Address | Element
-    structure: TreeDef = static()
+    shared: list[Element]
+    own: Address | list[Array]
+    program: TreeDef | Chain = static()
     variant: int | None = static()
-    mesh: Mesh | None = static()
+    sharding: NamedSharding | None = static()
 
     def replace(self, **changes: Element) -> "Batches":
         return dataclasses.replace(self, **changes)
 
     def at(self, index: Array) -> Element:
-        one = jax.tree.map(
-            lambda leaf: jax.lax.dynamic_index_in_dim(
-                leaf, index, keepdims=False, allow_negative_indices=False
-            ),
-            self.own,
-        )
-        program = self.structure.unflatten(self.shared)
-        batch = finish(program, one) if self.variant is None else fetch_for_step(program, one, self.variant)
-        if self.mesh is None:
+        pick = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        one = jax.tree.map(lambda leaf: pick(leaf, index), self.own)
+        if self.variant is None:
+            batch = self.program.element(self.shared, one)
+        else:
+            batch = fetch_for_step(self.program.unflatten(self.shared), one, self.variant)  # type: ignore[union-attr]
+        if (sharding := self.sharding) is None:
             return batch
         return jax.tree.map(
-            lambda leaf: jax.lax.with_sharding_constraint(leaf, _split(self.mesh, leaf.shape, 0)), batch
+            lambda leaf: jax.lax.with_sharding_constraint(leaf, placing.fitted(sharding, leaf.shape)), batch
         )
 
 
@@ -70,77 +76,140 @@ class Segment(NamedTuple):
     stop: int
 
 
+class Feeder:
+    """Makes chunks of at most `steps` batches, and turns each into segments at a place."""
+
+    def __init__(self, stage: Stage, settings: Settings, steps: int, place: Place) -> None:
+        self._stage, self._settings, self._steps, self._place = stage, settings, steps, place
+        self._sharding = place if isinstance(place, NamedSharding) else None
+        self._where = place or ("default", default_device())
+
+    def chunks(self, host: bool) -> Chunks:
+        stage, settings = self._stage, self._settings
+        if not host:
+            size = chunk_size(stage, settings.chunk_bytes, stage.cost.address_bytes, self._steps)
+            return DeviceChunks(stage, settings, size, _addresses)
+        own_rows = placing.own_rows(self._place)
+        raw = self._remembered(("deferred", self._where), lambda: deferred(stage, own_rows))
+        if own_rows:
+            self._remembered("warned", lambda: warn_if_unshared(stage, raw))
+        size = self._most(raw.cost)
+        deliver = functools.partial(self._host_segments, raw.pending, size)
+        alone = self._sharding is None or self._sharding.is_fully_addressable
+        chunking = HostChunking(raw.fetch_block, deliver, raw.cost, size, "measured" if alone else "fixed")
+        return HostChunks(stage, settings, chunking)
+
+    def segments(self, chunk: Chunk) -> list[Segment]:
+        if chunk.start.on_host:
+            return chunk.payload
+        structure = self._remembered("structure", lambda: jax.tree.structure(weakly(self._stage)))
+        shared = self._remembered(("arrays", self._where), lambda: self._put_whole(self._arrays()))
+        own, edges = self._put_whole(chunk.payload), itertools.accumulate(count for _, count in chunk.runs)
+        return [
+            Segment(Batches(shared, own, structure, variant, self._sharding), stop - count, stop)
+            for (variant, count), stop in zip(chunk.runs, edges, strict=True)
+        ]
+
+    def _arrays(self) -> list[Array]:
+        return jax.tree.leaves(self._stage) if self._place else resident_leaves(self._stage)
+
+    def _most(self, cost: Callable[[], Cost]) -> int:
+        if self._settings.eager:
+            return 1
+        return chunk_size(self._stage, self._settings.chunk_bytes, cost().element_bytes, self._steps)
+
+    def _host_segments(self, pending: tuple[Pending, ...], most: int, block: Block) -> list[Segment]:
+        """A host block on the devices, in order."""
+        segments, count = {}, block_size(block)
+        for group in rows_by_shape(jax.tree.leaves(block), count):
+            columns, structure = jax.tree.flatten_with_path(block, is_leaf=_is_share)
+            specs = tuple(_batch_spec(column, group[0]) for _, column in columns)
+            chain, shared, sent = self._remembered(
+                (self._where, structure, specs), functools.partial(self._link, pending, structure, specs)
+            )
+            # Arrays of one shape always have as many rows, so that the step is compiled once for it.
+            weight = spec_bytes([specs[slot] for slot in sent])
+            size = min(most, max(2 * self._settings.chunk_bytes // max(weight, 1), 1))
+            for rows in np.split(group, range(size, len(group), size)):
+                own = [
+                    self._send(path, column if len(rows) == count else take_rows(column, rows), size)
+                    if slot in sent
+                    else None
+                    for slot, (path, column) in enumerate(columns)
+                ]
+                batches = Batches(shared, own, chain, None, self._sharding)
+                starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1).tolist()
+                for start, stop in itertools.pairwise([*starts, len(rows)]):
+                    segments[rows[start]] = Segment(batches, start, stop)
+        return [segments[row] for row in sorted(segments)]
+
+    def _link(
+        self, pending: tuple[Pending, ...], structure: TreeDef, specs: tuple[Spec, ...]
+    ) -> tuple[Chain, list[Element], set[int]]:
+        """The program for batches of one shape, its arrays, and the columns that it needs."""
+        linked = Linked(pending, structure.unflatten(specs))
+        sent = {slot for slot in (*linked.read, *linked.chain.outputs) if slot < linked.columns}
+        shapes = self._remembered("shapes", lambda: ShapeCount("The training step"))
+        shapes.note(tuple(specs[slot].shape for slot in sorted(sent)))
+
+        def put(array: Array) -> Array:
+            return self._remembered((self._where, id(array)), lambda: self._put_whole(array))
+
+        return linked.chain, jax.tree.map(put, linked.constants), sent
+
+    def _send(self, path: jax.tree_util.KeyPath, column: Block, count: int) -> Array:
+        """A column of batches of one shape, filled up to `count` of them."""
+        label = f"A batch's {field_name(path[1:])}".replace("'s the element", "")
+        rows, size = (column.rows, len(column.whole[0])) if _is_share(column) else (column, None)
+        array = narrow(dense(rows, label), label)
+        if len(array) < count:
+            array = np.concatenate([array, np.zeros((count - len(array), *array.shape[1:]), array.dtype)])
+        return self._put_batches(array, size)
+
+    def _put_batches(self, batches: np.ndarray, size: int | None) -> Array:
+        return placing.put_batches(batches, self._place, size)
+
+    def _put_whole(self, tree: Element) -> Element:
+        return jax.tree.map(lambda array: placing.put_whole(array, self._place), tree)
+
+    def _remembered(self, name: Hashable, make: Callable[[], _Kept]) -> _Kept:
+        """`make()`, kept with the stage so that later epochs need not repeat it."""
+        kept = vars(self._stage).setdefault("_for_feeds", {})
+        if name not in kept:
+            kept[name] = make()
+        return kept[name]
+
+
 class Feed(Reader):
     """Hands out the batches of `iterate(seed, epoch)` as segments, from chunks of at most `steps`.
 
     They are split over `mesh`, or lie on that one device, or on the default one for None.
     """
 
-    def __init__(self, dataset: Any, *, seed: Seed, epoch: int, steps: int, mesh: Devices = None) -> None:
-        self._steps, self._mesh, self._offset = steps, mesh, 0
+    def __init__(
+        self, dataset: Any, *, seed: Seed, epoch: int, steps: int, mesh: "Mesh | jax.Device | None" = None
+    ) -> None:
+        self._feeder = Feeder(dataset._stage, dataset._settings, steps, placing.place_of(mesh))
         self._segments: list[Segment] = []
+        self._offset = 0
         super().__init__(dataset._stage, dataset._settings, run_key(seed, epoch))
 
     def _chunks_on(self, host: bool) -> Chunks:
-        stage, settings, mesh = self._stage, self._settings, self._mesh
-        chunks: Chunks
-        program: Stage | tuple[Pending, ...]
-        if host:
-            raw = _remembered(stage, ("deferred", mesh), lambda: deferred(stage, _own_rows(mesh)))
-            size = (
-                1
-                if settings.eager
-                else chunk_size(stage, settings.chunk_bytes, raw.cost().element_bytes, self._steps)
-            )
-            shapes = _remembered(stage, "shapes", lambda: ShapeCount("The training step"))
-            deliver = functools.partial(
-                _by_shape, most=size, budget=settings.chunk_bytes, mesh=mesh, shapes=shapes
-            )
-            chunking = HostChunking(
-                raw.fetch_block, deliver, raw.cost, size, "fixed" if _own_rows(mesh) else "measured"
-            )
-            program, chunks = raw.pending, HostChunks(stage, settings, chunking)
-        else:
-            size = chunk_size(stage, settings.chunk_bytes, stage.cost.address_bytes, self._steps)
-            program, chunks = weakly(stage), DeviceChunks(stage, settings, size, _addresses)
-        leaves, self._structure = jax.tree.flatten(program)
-        self._shared = _remembered(stage, ("shared", mesh, host), lambda: _replicated(leaves, mesh))
-        return chunks
+        return self._feeder.chunks(host)
 
     def next(self, limit: int) -> Segment | None:
         """The next 1 to `limit` batches, or None at the end of the pass."""
-        if not self._segments and not self._refill():
-            return None
+        if not self._segments:
+            with no_mesh():
+                if (chunk := self._next_chunk()) is None:
+                    return None
+                self._segments, self._offset = self._feeder.segments(chunk)[::-1], 0
         batches, start, stop = self._segments.pop()
         if stop - start > limit:
             self._segments.append(Segment(batches, start + limit, stop))
             stop = start + limit
         self._offset += stop - start
         return Segment(batches, start, stop)
-
-    def _refill(self) -> bool:
-        chunk = self._next_chunk()
-        if chunk is None:
-            return False
-        if self._on_host:
-            spans: list[tuple[Element, int | None, int, int]] = [
-                (own, None, start, stop) for own, start, stop in chunk.payload
-            ]
-        else:
-            own, ends = (
-                _replicated(chunk.payload, self._mesh),
-                np.cumsum([count for _, count in chunk.runs]).tolist(),
-            )
-            spans = [
-                (own, variant, end - count, end)
-                for (variant, count), end in zip(chunk.runs, ends, strict=True)
-            ]
-        self._offset, mesh = 0, self._mesh if isinstance(self._mesh, Mesh) else None
-        self._segments = [
-            Segment(Batches(self._shared, own, self._structure, variant, mesh), start, stop)
-            for own, variant, start, stop in reversed(spans)
-        ]
-        return True
 
     def _used(self) -> int:
         return self._offset
@@ -159,79 +228,54 @@ class Feed(Reader):
         self._segments = []
 
 
+class _Rehearsal(Feeder):
+    """Gives shapes in place of arrays, so its devices need not exist."""
+
+    def first(self) -> Batches | None:
+        stage = self._stage
+        if stage.traits.runs_on_host:
+            raw, (engine, addresses, count) = deferred(stage), first_addresses(stage, 1)
+            if not count:
+                return None
+            block = raw.fetch_block(engine, addresses)
+            return self._host_segments(raw.pending, self._most(raw.cost), block)[0].batches
+        chunks = self.chunks(host=False)
+        assert isinstance(chunks, DeviceChunks)
+        return self.segments(chunks.outline())[0].batches if stage.extent.length else None
+
+    def _put_batches(self, batches: np.ndarray, size: int | None) -> Array:
+        sharding = self._sharding and placing.fitted(self._sharding, batches.shape[1:], stacked=True)
+        return self._shape(batches, sharding)
+
+    def _put_whole(self, tree: Element) -> Element:
+        place = self._sharding
+        return jax.tree.map(lambda x: self._shape(x, place and placing.sharding_of_whole(x, place)), tree)
+
+    def _shape(self, array: Array, sharding: NamedSharding | None) -> jax.ShapeDtypeStruct:
+        one = self._place and jax.sharding.make_single_device_sharding(self._place) if not sharding else None
+        return jax.ShapeDtypeStruct(array.shape, device_dtype(array.dtype), sharding=sharding or one)
+
+    def _remembered(self, name: Hashable, make: Callable[[], _Kept]) -> _Kept:
+        return make()
+
+
+def first_shapes(dataset: Any, *, steps: int, mesh: "Mesh | jax.Device | None") -> Batches | None:
+    """The first batches of such a `Feed` as shapes with shardings, or None if it has none. At most one is read."""
+    with no_mesh():
+        return _Rehearsal(dataset._stage, dataset._settings, steps, placing.place_of(mesh)).first()
+
+
 def _addresses(stage: Stage, addresses: Address) -> Address:
     return addresses
 
 
-def _remembered(stage: Stage, name: Hashable, make: Callable[[], _Kept]) -> _Kept:
-    """`make()`, kept with the stage so that later epochs need not repeat it."""
-    kept = vars(stage).setdefault("_for_feeds", {})
-    if name not in kept:
-        kept[name] = make()
-    return kept[name]
+def _is_share(node: object) -> bool:
+    return isinstance(node, Share)
 
 
-def _split(mesh: Mesh, shape: tuple[int, ...], axis: int) -> NamedSharding:
-    """Over the mesh's first axis if that divides the array's `axis`, else whole on every device."""
-    name = mesh.axis_names[0]
-    divides = len(shape) > axis and shape[axis] % mesh.shape[name] == 0
-    return NamedSharding(mesh, PartitionSpec(*[None] * axis, name) if divides else PartitionSpec())
-
-
-def _own_rows(mesh: Devices) -> OwnRows:
-    """For several processes, a function from a batch's size to the rows that this one's devices hold."""
-    if not isinstance(mesh, Mesh) or jax.process_count() == 1:
-        return None
-
-    def rows(size: int) -> np.ndarray:
-        spans = _split(mesh, (size,), 0).addressable_devices_indices_map((size,)).values()
-        return np.unique(np.concatenate([np.arange(size)[span] for span in spans]))
-
-    return rows
-
-
-def _placed(array: Array, sharding: NamedSharding) -> jax.Array:
-    if sharding.is_fully_addressable:
-        return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(array.shape, sharding, jax.device_get(array).__getitem__)
-
-
-def _replicated(tree: Element, mesh: Devices) -> Element:
-    if not isinstance(mesh, Mesh):
-        return tree if mesh is None else jax.device_put(tree, mesh)
-    whole = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(
-        lambda x: x if x.sharding.device_set == whole.device_set and x.committed else _placed(x, whole), tree
-    )
-
-
-def _by_shape(
-    block: Block, most: int, budget: int, mesh: Devices, shapes: ShapeCount
-) -> list[tuple[Element, int, int]]:
-    """A host block on the device, as `(arrays, start, stop)` in order.
-
-    Arrays of one shape always have as many rows, so that the step is compiled once for it.
-    """
-
-    def move(path: jax.tree_util.KeyPath, column: np.ndarray, size: int) -> jax.Array:
-        label = f"A batch's {field_name(path[1:])}".replace("'s the element", "")
-        array = narrow(dense(column, label), label)
-        if len(array) < size:
-            array = np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
-        if isinstance(mesh, Mesh):
-            return _placed(array, _split(mesh, array.shape, 1))
-        return jax.device_put(array, mesh)
-
-    spans, count = [], block_size(block)
-    for group in rows_by_shape(jax.tree.leaves(block), count):
-        first = take_rows(block, slice(group[0], group[0] + 1))
-        shapes.note(tuple(np.shape(column[0]) for column in jax.tree.leaves(first)))
-        size = min(most, max(2 * budget // max(block_bytes(first), 1), 1))
-        for rows in np.split(group, range(size, len(group), size)):
-            some = block if len(rows) == count else take_rows(block, rows)
-            own = jax.tree.map_with_path(functools.partial(move, size=size), some)
-            starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1).tolist()
-            spans += [
-                (rows[start], own, start, stop) for start, stop in itertools.pairwise([*starts, len(rows)])
-            ]
-    return [span[1:] for span in sorted(spans, key=lambda span: span[0])]
+def _batch_spec(column: Block, row: int) -> Spec:
+    """That of a whole batch, with other processes' rows."""
+    if not _is_share(column):
+        return spec_of(column[row])
+    own = spec_of(column.rows[row])
+    return Spec((len(column.whole[row]), *own.shape[1:]), own.dtype)

@@ -1,5 +1,7 @@
 """`at` and `ds[i]`: elements by index."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +12,17 @@ from jaxflow.core.device import inside_jit, is_traced
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import OutOfRangeError, UsageError
 from jaxflow.core.keys import Key
+from jaxflow.core.meshes import no_mesh, unsplit
 from jaxflow.data.functions.traced import with_eager
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.readers import jit
-from jaxflow.data.readers.separating import device_elements
+from jaxflow.data.readers.python import fetcher
+from jaxflow.data.readers.separating import device_elements, on_device
 
 
 def elements_at(stage: Stage, key: Key, indices: Array) -> Element:
     traced = is_traced(indices)
-    indices = jnp.asarray(indices) if traced else np.asarray(indices)
+    indices = unsplit(jnp.asarray(indices)) if traced else np.asarray(indices)
     if indices.dtype.kind not in "iu" and indices.size:
         raise UsageError(f"Indices into a dataset must be integers, not {indices.dtype}.")
     prefix = stage.extent.indexable_prefix
@@ -51,7 +55,9 @@ def elements_at(stage: Stage, key: Key, indices: Array) -> Element:
 
 def _read_at(stage: Stage, key: Key, indices: np.ndarray) -> Element:
     engine = HostEngine()
-    elements = device_elements(stage.fetch_block(engine, stage.locate(engine, key, indices.reshape(-1))))
+    with no_mesh():
+        fetch = fetcher(stage, functools.partial(on_device, in_groups=False))
+        elements = device_elements(fetch(engine, stage.locate(engine, key, indices.reshape(-1))))
     if not indices.ndim:
         return elements[0]
 

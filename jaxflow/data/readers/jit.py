@@ -13,7 +13,7 @@ from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.device import is_traced
 from jaxflow.core.engine import Engine
 from jaxflow.core.errors import UsageError
-from jaxflow.core.fusion import unfused
+from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Key
 from jaxflow.core.spec import spec_bytes
 from jaxflow.data.functions.traced import weakly
@@ -56,7 +56,7 @@ def fetch_for_step(stage: Stage, address: Address, variant: int) -> Element:
         stage.traits.computed
         and _LARGE_BYTES <= spec_bytes(stage.variant_spec(variant)) <= 2 * stage.cost.element_bytes
     ):
-        return unfused(lambda: stage.fetch(address, variant))
+        return unfused_on_cpu(lambda: stage.fetch(address, variant))
     return stage.fetch(address, variant)
 
 

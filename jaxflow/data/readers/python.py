@@ -18,9 +18,13 @@ from jaxflow.core.aliases import Address, Array, Block, Element, Json
 from jaxflow.core.blocks import block_of, block_size, elements_of, is_itemised, own_leaf, take_rows, to_numpy
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import inside_jit
+from jaxflow.core.engine import HostEngine
 from jaxflow.core.heap import keep_freed_memory
 from jaxflow.core.keys import Key
+from jaxflow.core.meshes import no_mesh
 from jaxflow.core.spec import spec_bytes
+from jaxflow.data.functions.deferred import deferred
+from jaxflow.data.functions.tiled import Tiles, finish_block
 from jaxflow.data.functions.traced import weakly
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.keys import Randomness
@@ -28,7 +32,7 @@ from jaxflow.data.protocol.stage import Stage, usual_spec
 from jaxflow.data.readers.chunks import Chunk, Chunks, DeviceChunks, chunk_size
 from jaxflow.data.readers.host_chunks import HostChunking, HostChunks
 from jaxflow.data.readers.jit import Carry, Step
-from jaxflow.data.readers.separating import MOST_OUTPUTS, device_elements, most_separate, unstack
+from jaxflow.data.readers.separating import MOST_OUTPUTS, device_elements, most_separate, on_device, unstack
 from jaxflow.data.saved import states
 from jaxflow.data.saved.states import Position
 
@@ -64,7 +68,8 @@ class Reader(abc.ABC):
 
     def _seek(self) -> None:
         if self._start is not None:
-            self._chunks.seek(self._start)
+            with no_mesh():
+                self._chunks.seek(self._start)
             self._start = None
 
     def _go_to(self, at: Position) -> None:
@@ -85,7 +90,8 @@ class Reader(abc.ABC):
             return None
         self._seek()
         while self._chunk is None or not self._chunk.last:
-            self._chunk = self._chunks.next()
+            with no_mesh():
+                self._chunk = self._chunks.next()
             if self._chunk.count:
                 return self._chunk
         self._chunks.close()
@@ -117,7 +123,7 @@ class DatasetIterator(Reader):
         self._numpy = numpy
         super().__init__(stage, settings, key)
         self._left: Iterator[Element] = iter(())  # of the current chunk
-        self._ready = self._left  # the same, once the first calls have been watched
+        self._ready: Iterator[Element] = self._left  # the same, once the first calls have been watched
         self._calls = 0
         self._trace: object = get_opaque_trace_state()
         self.after_first: Callable[[], None] | None = None
@@ -127,12 +133,21 @@ class DatasetIterator(Reader):
         if not host:
             most = _MOST_STACKED if self._numpy else most_separate(usual_spec(stage))
             return DeviceChunks(
-                stage, settings, _size(stage, settings, most, host), _stacked if self._numpy else _separate
+                stage,
+                settings,
+                elements_in_a_chunk(stage, settings, most, host),
+                _stacked if self._numpy else _separate,
             )
-        size = _size(stage, settings, _MOST_STACKED if self._numpy else 1024, host)
-        deliver = _host_elements if self._numpy else _mover(stage)
+        size = elements_in_a_chunk(stage, settings, _MOST_STACKED if self._numpy else 1024, host)
+        deliver: Callable[[Block], list[Element]]
+        if self._numpy:
+            fetch, deliver = fetcher(stage), _host_elements
+        else:
+            in_groups = not 0 <= stage.extent.length < _WORTH_COMPILING
+            fetch = fetcher(stage, functools.partial(on_device, in_groups=in_groups))
+            deliver = _group_mover(stage) if in_groups else device_elements
         chunking = HostChunking(
-            stage.fetch_block, deliver, lambda: stage.cost, size - size % MOST_OUTPUTS or size, "gradual"
+            fetch, deliver, lambda: stage.cost, size - size % MOST_OUTPUTS or size, "gradual"
         )
         return HostChunks(stage, settings, chunking)
 
@@ -153,7 +168,7 @@ class DatasetIterator(Reader):
                     self._calls += 1
                     self._ready = self._left if self._calls > _WATCHED_CALLS else self._ready
                     return element
-                with jax.core.eval_context():
+                with no_mesh():
                     if (chunk := self._next_chunk()) is None:
                         raise StopIteration
                     self._left = iter(self._elements(chunk))
@@ -190,11 +205,11 @@ class DatasetIterator(Reader):
 class _BlockReader(Reader):
     def _chunks_on(self, host: bool) -> Chunks:
         stage, settings = self._stage, self._settings
-        size = _size(stage, settings, _MOST_STACKED, host)
+        size = elements_in_a_chunk(stage, settings, _MOST_STACKED, host)
         if not host:
             return DeviceChunks(stage, settings, size, _stacked)
         return HostChunks(
-            stage, settings, HostChunking(stage.fetch_block, lambda block: block, lambda: stage.cost, size)
+            stage, settings, HostChunking(fetcher(stage), lambda block: block, lambda: stage.cost, size)
         )
 
     def _used(self) -> int:
@@ -216,7 +231,7 @@ def blocks(stage: Stage, settings: Settings, key: Key) -> Iterator[Block]:
     return iter(_BlockReader(stage, settings, key))
 
 
-def _size(stage: Stage, settings: Settings, most: int, host: bool) -> int:
+def elements_in_a_chunk(stage: Stage, settings: Settings, most: int, host: bool) -> int:
     if settings.eager:
         return 1
     cost = stage.cost
@@ -254,9 +269,17 @@ def _fetch_row(stage: Stage, variant: int, addresses: Address, row: Array) -> El
     return stage.fetch(jax.tree.map(lambda leaf: leaf[row], addresses), variant)
 
 
-def _mover(stage: Stage) -> Callable[[Block], list[Element]]:
-    if 0 <= stage.extent.length < _WORTH_COMPILING:
-        return device_elements
+def fetcher(
+    stage: Stage, run: Callable[[Tiles], Block] = Tiles.to_host
+) -> Callable[[HostEngine, Address], Block]:
+    """`stage.fetch_block`, but with the pipeline's last maps left to `run`, on the default device."""
+    raw = deferred(stage)
+    if not raw.pending:
+        return stage.fetch_block
+    return lambda engine, addresses: finish_block(raw.pending, raw.fetch_block(engine, addresses), run)
+
+
+def _group_mover(stage: Stage) -> Callable[[Block], list[Element]]:
     usual = functools.cache(lambda: {spec.shape for spec in jax.tree.leaves(usual_spec(stage))})
     return lambda block: device_elements(block, usual() if block_size(block) >= MOST_OUTPUTS else ())
 

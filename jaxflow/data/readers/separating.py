@@ -1,16 +1,19 @@
 """Turning a stack of elements into device arrays of their own, with few dispatches."""
 
 import functools
+import itertools
 from collections.abc import Container
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxflow.core.aliases import Block
 from jaxflow.core.blocks import block_size, dense, elements_of, is_device_ready, is_itemised
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import narrow
 from jaxflow.core.spec import field_name, spec_bytes, spec_of
+from jaxflow.data.functions.tiled import Tiles
 
 # Each array handed out is an output of a compiled program, and outputs are slow to compile.
 MOST_OUTPUTS = 32
@@ -40,6 +43,21 @@ def unstack(elements: Any) -> list[Any]:
 _compiled_unstack = jax.jit(unstack)
 
 
+def on_device(tiles: Tiles, in_groups: bool) -> Block:
+    """The block of a host pipeline's last maps, in which what they read or compute is an array on the device."""
+    linked = tiles.linked
+    slots = tuple(
+        slot for slot in sorted(set(linked.chain.outputs)) if slot in (*tiles.computed, *linked.read)
+    )
+    specs = [linked.specs[slot] for slot in slots]
+    tile = min(tiles.most, most_separate(specs)) if in_groups and slots else 1
+    # A power of two, so that chunks are whole tiles.
+    rows = itertools.chain.from_iterable(
+        tiles.run(1 << tile.bit_length() - 1, slots, unstack) if slots else ()
+    )
+    return tiles.block(dict(zip(slots, map(object_array, zip(*rows, strict=True)), strict=True)))
+
+
 def device_elements(block: Any, usual_shapes: Container[Any] = ()) -> list[Any]:
     """A host block's elements, with their numbers on the device. Text and dates stay as they are.
 
@@ -47,7 +65,7 @@ def device_elements(block: Any, usual_shapes: Container[Any] = ()) -> list[Any]:
     """
 
     def move(path: Any, column: np.ndarray) -> np.ndarray:
-        if not is_device_ready(column[0]):
+        if isinstance(column[0], jax.Array) or not is_device_ready(column[0]):
             return column
         label = f"The dataset's {field_name(path)}".replace("'s the ", "'s ")
         column = (

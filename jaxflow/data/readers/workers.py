@@ -1,7 +1,6 @@
 """The host engine that readers use: it has the reader's one pool of threads, and notes what reading costs."""
 
 import collections
-import contextlib
 import logging
 import os
 import statistics
@@ -10,9 +9,8 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-import jax
-
 from jaxflow.core.engine import HostEngine
+from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.core.workers import Workers, users_code
 from jaxflow.data.options import AUTOTUNE, Settings
 
@@ -33,11 +31,7 @@ class ThreadedEngine(HostEngine):
         self.waited, self.largest_block = 0.0, 0  # since the chunk began
         self._tuners: dict[Hashable, _Tuner] = collections.defaultdict(_Tuner)
         self._lock = threading.Lock()
-        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-    def as_caller(self) -> contextlib.AbstractContextManager[None]:
-        """JAX keeps this setting for each thread, and it decides dtypes."""
-        return jax.enable_x64(self._x64)
+        self.as_caller = ThreadSettings().applied
 
     def run_all(
         self, owner: Hashable, work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int
@@ -47,7 +41,7 @@ class ThreadedEngine(HostEngine):
         failures: dict[int, Exception] = {}
 
         def drain() -> None:
-            with self.as_caller(), users_code():
+            with users_code():
                 for at, item in jobs:
                     try:
                         results[at] = work(item)
@@ -56,13 +50,17 @@ class ThreadedEngine(HostEngine):
                     if failures or self.workers.closed:
                         return
 
+        def help_out() -> None:
+            with self.as_caller():
+                drain()
+
         with users_code():
             if workers == AUTOTUNE:
                 tuner = self._tuners[owner]
                 if tuner.is_due():
                     results[0] = tuner.timed(work, next(jobs)[1])
                 workers = tuner.workers
-            helpers = [self.workers.submit(drain) for _ in range(min(workers, len(items)) - 1)]
+            helpers = [self.workers.submit(help_out) for _ in range(min(workers, len(items)) - 1)]
             drain()
             for helper in helpers:
                 helper.result()

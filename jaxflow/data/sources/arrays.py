@@ -5,7 +5,6 @@ import math
 from functools import cached_property
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
@@ -15,6 +14,7 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Key
+from jaxflow.core.meshes import is_split, take, unsplit
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import Spec, size_varies, spec_bytes, spec_of
 from jaxflow.data.protocol.dependencies import Dependencies
@@ -105,15 +105,13 @@ class Slices(RowSource):
 
     def fetch(self, address: Address, variant: int) -> Element:
         def row_of(array: Array) -> Array:
-            def row(rows: Array) -> Array:
-                return jnp.take(rows, address, axis=0, mode="clip")
-
             width = math.prod(array.shape[1:])
-            if width < _WIDE_ROW:
-                return row(array)
+            if width < _WIDE_ROW or is_split(array):
+                return take(array, address)
             # A CPU gathers flat rows several times as fast, provided that no map is fused into the copy.
             flat = unfused_on_cpu(
-                lambda: row(array.reshape(len(array), width)), lambda: row(array).reshape(width)
+                lambda: take(array.reshape(len(array), width), address),
+                lambda: take(array, address).reshape(width),
             )
             return flat.reshape(array.shape[1:])
 
@@ -144,7 +142,7 @@ class Constant(RowSource):
         return jax.tree.map(spec_of, self.element)
 
     def fetch(self, address: Address, variant: int) -> Element:
-        return self.element
+        return unsplit(self.element)
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         element = jax.device_get(self.element)

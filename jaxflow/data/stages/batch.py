@@ -1,5 +1,7 @@
 """`batch`, and the stacking that it shares with `window` and `padded_batch`."""
 
+import functools
+from collections.abc import Callable
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -16,13 +18,14 @@ from jaxflow.core.padding import Masked
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.sequences import cut
 from jaxflow.core.spec import Spec, field_name
-from jaxflow.data.functions.deferred import Deferred, OwnRows, Pending, deferred
+from jaxflow.data.functions.deferred import Deferred, OwnRows, Share, deferred, undeferred
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, pull
 from jaxflow.data.protocol.traits import Cost, Traits
 
 Remainder = Literal["keep", "drop", "pad"]
+_MASKED = jax.tree.structure(Masked(0, 0))
 
 
 class _Overlapping(NamedTuple):
@@ -189,18 +192,42 @@ class Stack(Unary):
         return take_rows(inner, np.arange(self.width) < counts[:, None])
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        block, counts = self.parent.fetch_block(engine, self.real_rows(addresses)), addresses[1]
+        return self._fetch_raw(undeferred(self.parent), None, engine, addresses)[0]
+
+    def _fetch_raw(self, rows: Deferred, own_rows: OwnRows, engine: HostEngine, addresses: Address) -> Block:
+        """The stacks of `rows`, and of their keys."""
+        inner, counts = self.real_rows(addresses), addresses[1]
+        pads = self.remainder == "pad"
+        sizes = counts * 0 + self.width if pads else counts
+        if own_rows is None and (sizes == counts).all():
+            block, held = rows.fetch_block(engine, inner), counts
+        else:
+            lanes = [(own_rows or np.arange)(size) for size in sizes.tolist()]
+            # Padding repeats a stack's last real row, which is read once.
+            wanted = [
+                np.minimum(each + end - count, end - 1)
+                for each, count, end in zip(lanes, counts, np.cumsum(counts), strict=True)
+            ]
+            needed, order = np.unique(np.concatenate(wanted), return_inverse=True)
+            block, held = (
+                rows.fetch_block(engine, take_rows(inner, needed)),
+                np.array([len(each) for each in lanes]),
+            )
+            block = block if len(needed) == len(order) else take_rows(block, order)
         if self._overlap and len(counts) == 1:
             block = own_copy(block)  # It may be a view of buffered rows, which the next window shares.
-        if self.remainder != "pad":
-            return self.stack(block, counts)
-        lanes, starts = np.arange(self.width), np.cumsum(counts) - counts
-        rows = starts[:, None] + np.minimum(lanes, counts[:, None] - 1)
-        return Masked(
-            self.stack(take_rows(block, rows.reshape(-1)), counts * 0 + self.width), lanes < counts[:, None]
+        stacks, keys = (
+            self.stack(block[0], held, addresses if own_rows else None),
+            Stack.stack(self, block[1], held),
         )
+        if own_rows:
+            whole = column_of([np.empty((size, 0)) for size in sizes])
+            stacks, keys = jax.tree.map(lambda column: Share(column, whole), (stacks, keys))
+        return Masked(stacks, np.arange(self.width) < counts[:, None]) if pads else stacks, keys
 
-    def stack(self, block: Block, counts: np.ndarray) -> Block:
+    def stack(self, block: Block, counts: np.ndarray, whole: Address = None) -> Block:
+        """Stacks of `counts` rows. If those are only this process's, `whole` has the addresses of the stacks."""
+
         def stack_column(path: jax.tree_util.KeyPath, column: np.ndarray) -> np.ndarray:
             if counts.min() == counts.max() and not is_itemised(column):
                 return column.reshape(len(counts), counts[0], *column.shape[1:])
@@ -209,27 +236,25 @@ class Stack(Unary):
 
         return jax.tree.map_with_path(stack_column, block)
 
-    def defer(self, own_rows: OwnRows, batched: bool) -> Deferred | None:
-        if batched or self.remainder == "pad" or not self.parent.shapes.single:
-            return None
-        raw = deferred(self.parent, own_rows, batched=True)
+    def deferred_rows(self) -> Deferred:
+        return deferred(self.parent, batched=True) if self.parent.shapes.single else undeferred(self.parent)
 
-        def fetch_block(engine: HostEngine, addresses: Address) -> Block:
-            rows, counts = self.real_rows(addresses), addresses[1]
-            if own_rows is None:
-                return self.stack(raw.fetch_block(engine, rows), counts)
-            starts = np.cumsum(counts) - counts
-            mine = np.concatenate(
-                [start + own_rows(int(count)) for start, count in zip(starts, counts, strict=True)]
-            )
-            # Other processes' rows are filled with copies, which never leave this one.
-            filled = np.minimum(np.searchsorted(mine, np.arange(counts.sum())), len(mine) - 1)
-            return self.stack(take_rows(raw.fetch_block(engine, take_rows(rows, mine)), filled), counts)
+    def why_whole(self, own_rows: Callable[[int], np.ndarray]) -> str | None:
+        """Why every process must read all of a full stack's rows, if it must."""
+        return "the devices do not divide its size" if len(own_rows(self.width)) == self.width else None
+
+    def defer(self, own_rows: OwnRows, batched: bool) -> Deferred | None:
+        if batched:
+            return None
+        rows, why = self.deferred_rows(), own_rows and self.why_whole(own_rows)
+        within = ((_MASKED, 0),) if self.remainder == "pad" else ()
+        pending = tuple(one._replace(per_row=True, within=(*within, *one.within)) for one in rows.pending)
 
         def cost() -> Cost:
-            return raw.cost()._replace(element_bytes=self.width * raw.cost().element_bytes)
+            return rows.cost()._replace(element_bytes=self.width * rows.cost().element_bytes)
 
-        return Deferred(fetch_block, tuple(Pending(one.function, True) for one in raw.pending), cost)
+        fetch_block = functools.partial(self._fetch_raw, rows, None if why else own_rows)
+        return Deferred(fetch_block, pending, cost, ((self, why),) if why else ())
 
 
 def batched(stage: Stage, batch_size: int, drop_remainder: bool, pad_remainder: bool) -> Stage:

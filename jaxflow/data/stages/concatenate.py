@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree
 from jaxflow.core.spec import merge_specs
+from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.buffered import renumber
 from jaxflow.data.protocol.cursor import has_fault
@@ -78,23 +79,32 @@ class Choice(Combining):
             result = element if result is None else Engine().where(which == index, element, result)
         return result
 
-    def measure(self, leaf: int) -> Measure | None:
-        measures = [each for part in self.parts if (each := measure_of(part, leaf))]
-
-        def lengths(addresses: Address) -> np.ndarray:
-            inner, which = addresses
-            return merge_rows([(rows, measures[i](take_rows(inner[i], rows))) for i, rows in grouped(which)])
-
-        return lengths if len(measures) == len(self.parts) else None
-
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        inner, which = addresses
-        return merge_rows(
-            [
-                (rows, self.parts[i].fetch_block(engine, take_rows(inner[i], rows)))
-                for i, rows in grouped(which)
-            ]
-        )
+        return _from_each(addresses, lambda i, its: self.parts[i].fetch_block(engine, its))
+
+    def measure(self, leaf: int) -> Measure | None:
+        each = [inner for part in self.parts if (inner := measure_of(part, leaf))]
+        if len(each) < len(self.parts):
+            return None
+        return lambda addresses: _from_each(addresses, lambda i, its: each[i](its))
+
+    def defer(self, own_rows: OwnRows, batched: bool) -> Deferred | None:
+        """Inputs that are batched can still be shared among processes, if none leaves a map undone."""
+        is_host = all(part.traits.host_reason for part in self.parts)
+        raws = [deferred(part, own_rows) for part in self.parts] if own_rows and is_host else []
+        if not raws or any(raw.pending or raw.unshared for raw in raws):
+            return None
+
+        def fetch_block(engine: HostEngine, addresses: Address) -> Block:
+            return _from_each(addresses, lambda i, its: raws[i].fetch_block(engine, its))
+
+        return Deferred(fetch_block, (), lambda: self.cost)
+
+
+def _from_each(addresses: Address, read: Callable[[int, Address], Block]) -> Block:
+    """One block from `read(input, its addresses)` for each input that these addresses name."""
+    inner, which = addresses
+    return merge_rows([(rows, read(i, take_rows(inner[i], rows))) for i, rows in grouped(which)])
 
 
 def grouped(which: np.ndarray) -> list[tuple[int, np.ndarray]]:

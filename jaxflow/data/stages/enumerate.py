@@ -14,7 +14,9 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree
 from jaxflow.core.spec import Spec, device_dtype
+from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred, side_by_side
 from jaxflow.data.protocol.cursor import OVERFLOWED, Fault
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.pulling import cursor_at
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Pulled, Unary, pull
@@ -94,3 +96,12 @@ class Enumerate(Numbered):
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         return addresses[1], self.parent.fetch_block(engine, addresses[0])
+
+    def measure(self, leaf: int) -> Measure | None:
+        inner = measure_of(self.parent, leaf - 1) if leaf else None
+        return None if inner is None else lambda addresses: inner(addresses[0])
+
+    def defer(self, own_rows: OwnRows, batched: bool) -> Deferred:
+        positions = Deferred(lambda engine, tags: (tags, ()), (), lambda: Cost(0))
+        both = side_by_side(jax.tree.structure((0, 0)), [positions, deferred(self.parent, own_rows, batched)])
+        return both._replace(fetch_block=lambda engine, addresses: both.fetch_block(engine, addresses[::-1]))

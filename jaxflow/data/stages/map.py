@@ -11,11 +11,13 @@ from jaxflow.core.counter import Counter
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import TraceError
 from jaxflow.core.keys import Key, jax_key
+from jaxflow.core.padding import Padded
 from jaxflow.core.pytree import pytree
-from jaxflow.core.spec import size_varies, spec_bytes, spec_of
-from jaxflow.data.functions.deferred import Deferred, OwnRows, Pending, deferred
+from jaxflow.core.spec import RaggedSpec, size_varies, spec_bytes, spec_of
+from jaxflow.data.functions.chain import Pending
+from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred
 from jaxflow.data.functions.tiled import call_on_block
-from jaxflow.data.functions.traced import UserFunction, as_element, weakly
+from jaxflow.data.functions.traced import UserFunction, as_element
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
@@ -26,6 +28,8 @@ from jaxflow.data.protocol.stage import Stage, Unary, name_only, usual_spec
 from jaxflow.data.protocol.traits import Cost, Traits
 from jaxflow.data.stages.enumerate import Numbered
 from jaxflow.data.stages.repeat import in_each_pass
+
+_SMALL_BYTES = 2**16
 
 
 @pytree
@@ -100,22 +104,35 @@ class Map(Unary):
         if self.function.eager or not self.function.serves(given):
             return None
         source = self.function.program(given)[0].sources[leaf]  # the input's leaf that is passed on here
-        if source not in range(len(jax.tree.leaves(given))) or not (
-            measure := measure_of(self.parent, source)
-        ):
+        if source is None or source == len(jax.tree.leaves(given)):  # It is computed, or is the key.
             return None
-        return lambda addresses: measure(self.split(addresses)[0])
+        measure = measure_of(self.parent, source)
+        return None if measure is None else lambda addresses: measure(self.split(addresses)[0])
+
+    def _can_wait(self, batched: bool) -> bool:
+        """Whether the function may be left to the reader, which compiles for each shape of its input."""
+        parent = self.parent
+        # The map may be what gives elements of several shapes one shape, so that they can be batched.
+        if self.function.eager or (batched and (self.shapes.guessed or not parent.shapes.single)):
+            return False
+        given = usual_spec(parent)
+        specs = jax.tree.leaves(given)
+        # An element far beyond its footprint holds a whole array of `from_tensors`, which must not be sent with each.
+        if spec_bytes(given) > 2 * parent.cost.element_bytes + _SMALL_BYTES:
+            return False
+        if not any(None in spec.shape for spec in specs):
+            return True
+        if batched or any(isinstance(spec, RaggedSpec) for spec in specs):
+            return False
+        nodes = jax.tree.leaves(given, is_leaf=lambda node: isinstance(node, Padded))
+        has_few_shapes = any(isinstance(node, Padded) for node in nodes)
+        if not self.function.serves(given):
+            return has_few_shapes or size_varies(usual_spec(self))
+        used = zip(specs, self.function.program(given)[0].used, strict=False)
+        return has_few_shapes and not any(None in spec.shape and is_used for spec, is_used in used)
 
     def defer(self, own_rows: OwnRows, batched: bool) -> Deferred | None:
-        # The map may be what gives elements of several shapes one shape, so that they can be batched.
-        if self.function.eager or (batched and (self.shapes.guessed or not self.parent.shapes.single)):
-            return None
-        specs = jax.tree.leaves(usual_spec(self.parent))
-        if size_varies(specs):
-            return None
-        # A column that the function drops need not be sent, and may not fit the device.
-        program = self.function.program(usual_spec(self.parent))[0]
-        if not all(program.used[leaf] or leaf in program.sources for leaf in range(len(specs))):
+        if not self._can_wait(batched):
             return None
         raw = deferred(self.parent, own_rows, batched)
 
@@ -124,7 +141,9 @@ class Map(Unary):
             block, keys = raw.fetch_block(engine, inner)
             return block, (*keys, key)
 
-        return Deferred(fetch_block, (*raw.pending, Pending(weakly(self.function), False)), raw.cost)
+        return raw._replace(
+            fetch_block=fetch_block, pending=(*raw.pending, Pending.of(self.function, self.parent))
+        )
 
 
 @pytree

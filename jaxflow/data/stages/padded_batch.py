@@ -1,11 +1,12 @@
 """`padded_batch`: batches of sequences, at a few fixed widths."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Array, Block, Element, ElementSpec
+from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
 from jaxflow.core.arguments import integer
 from jaxflow.core.blocks import column_of, dense, is_itemised
 from jaxflow.core.errors import ArgumentError, DataError
@@ -13,7 +14,8 @@ from jaxflow.core.padding import Padded
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.sequences import cut, lengths_of, stretches_of
 from jaxflow.core.spec import Spec, field_name
-from jaxflow.data.functions.deferred import OwnRows
+from jaxflow.data.functions.deferred import Deferred, undeferred
+from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.pulling import first_block
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.traits import Traits
@@ -74,12 +76,18 @@ class Padding:
         )
 
     def batches(self, block: Block, counts: Array, floors: Array) -> Block:
-        """The block of padded batches of `counts` rows each. A batch's width is its floor, if that is enough."""
+        """The block of padded batches of `counts` rows each. A batch's width is its floor, if that is enough.
+
+        `floors` has one for each batch, or a row of them for each leaf.
+        """
         leaves: list[Block] = []
+        floors = np.broadcast_to(floors, (len(self.specs), len(counts))).tolist()
         for leaf, column in enumerate(jax.tree.leaves(block)):
             pieces = cut(column, counts)
             if self.varies[leaf]:
-                padded = [self._pad(leaf, piece, floor) for piece, floor in zip(pieces, floors, strict=True)]
+                padded = [
+                    self._pad(leaf, piece, floor) for piece, floor in zip(pieces, floors[leaf], strict=True)
+                ]
                 leaves.append(Padded(*map(column_of, zip(*padded, strict=True))))
             else:
                 leaves.append(
@@ -92,7 +100,7 @@ class Padding:
         lengths = lengths_of(rows).astype(np.int32)
         longest, width = int(lengths.max()), self.widths[leaf]
         if width is None:
-            width = floor if 0 < floor >= longest else max(_NARROWEST, 1 << (longest - 1).bit_length())
+            width = floor if 0 < floor >= longest else _width_for(longest)
         if longest > width:
             raise DataError(
                 f"{label} has {longest} steps, more than padded_shapes allows ({width}). Cut it first."
@@ -109,6 +117,10 @@ class Padding:
         data = np.full((len(rows), width, *steps.shape[1:]), value, steps.dtype)
         data[np.arange(width) < lengths[:, None]] = steps
         return data, lengths
+
+
+def _width_for(longest: int) -> int:
+    return max(_NARROWEST, 1 << (longest - 1).bit_length())
 
 
 def _leading(shape: Array) -> int | None:
@@ -132,11 +144,32 @@ class PaddedBatch(Stack):
     def variant_spec(self, variant: int) -> ElementSpec:
         return self.padding.batch_spec(self.width - variant)
 
-    def stack(self, block: Block, counts: np.ndarray) -> Block:
-        return self.padding.batches(block, counts, counts * 0)
+    @cached_property
+    def _measures(self) -> dict[int, Measure | None]:
+        """For each leaf whose width follows from its longest sequence, how to learn that without reading."""
+        padding, guessed = self.padding, self.parent.shapes.guessed
+        return {
+            leaf: measure_of(self.parent, leaf)
+            for leaf, spec in enumerate(padding.specs)
+            if padding.varies[leaf] and padding.widths[leaf] is None and (guessed or spec.shape[0] is None)
+        }
 
-    def defer(self, own_rows: OwnRows, batched: bool) -> None:
-        return None
+    def stack(self, block: Block, counts: np.ndarray, whole: Address = None) -> Block:
+        floors = np.zeros((len(self.padding.specs), len(counts)), int)
+        for leaf, measure in self._measures.items():
+            if whole is not None and measure:
+                floors[leaf] = [
+                    _width_for(int(each.max())) for each in cut(measure(self.real_rows(whole)), whole[1])
+                ]
+        return self.padding.batches(block, counts, floors)
+
+    def deferred_rows(self) -> Deferred:
+        return undeferred(self.parent)
+
+    def why_whole(self, own_rows: Callable[[int], np.ndarray]) -> str | None:
+        if None in self._measures.values():
+            return "its width follows from lengths that only reading tells"
+        return super().why_whole(own_rows)
 
 
 def padded(stage: Stage, batch_size: int, shapes: Element, values: Element, drop_remainder: bool) -> Stage:

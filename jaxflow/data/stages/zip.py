@@ -14,6 +14,7 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree, static
+from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred, side_by_side
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.shapes import Runs, Shapes
@@ -140,6 +141,9 @@ class Zip(Combining):
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         pieces = zip(self.parts, addresses, strict=True)
         return self.structure.unflatten([part.fetch_block(engine, inner) for part, inner in pieces])
+
+    def defer(self, own_rows: OwnRows, batched: bool) -> Deferred:
+        return side_by_side(self.structure, [deferred(part, own_rows, batched) for part in self.parts])
 
 
 def zipped(parts: Sequence[Stage], structure: TreeDef) -> Stage:

@@ -1,0 +1,99 @@
+"""Keeping a dataset the same value inside `jax.set_mesh` and outside it.
+
+On a mesh with explicit axes a sharding is part of an array's type, and every gather must say where its result
+goes. Two rules spare the stages that: a traced function names no mesh, and what a stage takes from its
+arrays is whole on every device.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, new_jaxpr_eqn
+from jax.extend.core.primitives import copy_p
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxflow.core.aliases import Array, Element
+
+Parameter: TypeAlias = Any  # of a primitive
+
+_NO_MESH = AbstractMesh((), ())
+
+
+@contextlib.contextmanager
+def no_mesh() -> Iterator[None]:
+    """Run operations now, outside any trace and whatever mesh the caller has set."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The same devices, with axes whose shardings the compiler works out."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def is_split(array: Array) -> bool:
+    """Whether an array's type says that it is split over devices."""
+    return isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec)
+
+
+def _whole(array: Array) -> NamedSharding:
+    return NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
+
+
+def unsplit(tree: Element) -> Element:
+    """`tree`, with each array that is split made whole on every device."""
+    return jax.tree.map(lambda x: jax.sharding.reshard(x, _whole(x)) if is_split(x) else x, tree)
+
+
+def take(array: Array, rows: Array) -> Array:
+    """These rows of an array, clamped to those that exist. Of a split array, only they are made whole."""
+    gather = functools.partial(jnp.take, axis=0, mode="clip")
+    return (jax.sharding.auto_axes(gather, out_sharding=_whole(array)) if is_split(array) else gather)(
+        array, rows
+    )
+
+
+def mesh_free(jaxpr: Jaxpr, constants: Sequence[Array]) -> Jaxpr:
+    """A program that runs on any devices, from one that was traced under a mesh or closes over arrays on one."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(each).sharding.mesh for each in constants)]
+    if all(mesh.empty for mesh in meshes) or any(mesh.manual_axes for mesh in meshes):
+        return jaxpr
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        return _freed(jaxpr)
+
+
+def _freed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr.replace(eqns=list(map(_freed_equation, jaxpr.eqns)))
+
+
+def _freed_equation(old: JaxprEqn) -> JaxprEqn:
+    if old.primitive.name == "shard_map":  # It names its own mesh, and cannot do without.
+        return old
+    if old.primitive.name in ("reshard", "sharding_constraint"):
+        return new_jaxpr_eqn(old.invars, old.outvars, copy_p, {}, old.effects, old.source_info)
+    parameters = {name: _freed_parameter(value) for name, value in old.params.items()}
+    return new_jaxpr_eqn(old.invars, old.outvars, old.primitive, parameters, old.effects, old.source_info)
+
+
+def _freed_parameter(value: Parameter) -> Parameter:
+    if isinstance(value, ClosedJaxpr):
+        return _retraced(value.jaxpr, value.consts)
+    if isinstance(value, Jaxpr):
+        return _retraced(value, ()).jaxpr
+    if isinstance(value, NamedSharding):
+        return None
+    if isinstance(value, Mesh):
+        with no_mesh():
+            return jax.sharding.get_mesh()
+    return tuple(map(_freed_parameter, value)) if type(value) is tuple else value
+
+
+def _retraced(jaxpr: Jaxpr, constants: Sequence[Array]) -> ClosedJaxpr:
+    """An inner program is not traced again when it runs, so the types of its variables count too."""
+    types: list[Array] = [variable.aval for variable in jaxpr.invars]
+    inputs = [jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=each.weak_type) for each in types]
+    return jax.make_jaxpr(lambda *inputs: jax.core.eval_jaxpr(_freed(jaxpr), constants, *inputs))(*inputs)
