@@ -1,17 +1,13 @@
 """A run's figures as Markdown tables and as a chart."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from bench.catalogue import WORKS
+from bench.figures import table
 from bench.verdicts import median, rounded, verdicts
 
 CHARTED = "fashion", "fashion-jit", "filter", "cifar", "mlp", "mlp-flip"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]) + "\n"
 
 
 def _row(name: str, result: dict[str, Any], results: dict[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.catalogue import WORKS
+from bench.figures import spreads
 from bench.process import Process
 from bench.work import Faster, Work
 
@@ -70,13 +71,6 @@ class Entrant:
             "start-up seconds": [max(first - steady, 0) for first in self.values["first pass seconds"]],
         }
         return self.facts | {"figures": spreads(values)}
-
-
-def spreads(values: dict[str, list[float]]) -> dict[str, dict[str, float]]:
-    return {
-        figure: {"median": statistics.median(each), "least": min(each), "most": max(each)}
-        for figure, each in values.items()
-    }
 
 
 @dataclass(frozen=True)

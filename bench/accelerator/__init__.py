@@ -1,0 +1,1 @@
+"""`python -m bench --accelerator`: three models, trained by jaxflow, by hand-written JAX and by PyTorch."""
