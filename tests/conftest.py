@@ -1,5 +1,6 @@
 """Strict settings for every test, and the real files that some tests read."""
 
+import os
 from pathlib import Path
 
 import jax
@@ -9,6 +10,30 @@ from tests.bucket import bucket, s3_server  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the tests of `-m accelerator` on the CPU")
+
+
+def pytest_configure(config):
+    """Only `-m accelerator` opens an accelerator. Processes that tests start get the same settings."""
+    if config.option.markexpr == "accelerator" and not config.option.rehearse:
+        # Otherwise this process would take three quarters of a GPU's memory, and leave too little for those.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+    if config.option.markexpr == "accelerator":
+        os.environ["XLA_FLAGS"] = (
+            f"--xla_gpu_deterministic_ops=true {os.environ.get('XLA_FLAGS', '')}".strip()
+        )
+
+
+def pytest_ignore_collect(collection_path, config):
+    # The other tests import packages that a borrowed machine may lack.
+    is_other = collection_path.parent == Path(__file__).parent and collection_path.name != "accelerator"
+    return True if is_other and config.option.markexpr == "accelerator" else None
 
 
 def pytest_make_parametrize_id(val):
