@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
-from jaxflow.core.sequences import Sequences
+from jaxflow.core.sequences import Sequences, compacted
 from jaxflow.core.spec import is_numeric
 
 # A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
@@ -107,9 +107,12 @@ def join(blocks: Sequence[Any]) -> Any:
         return blocks[0]
 
     def joined(*columns: Any) -> Any:
-        if all(isinstance(each, Sequences) and each.values is columns[0].values for each in columns):
-            starts, stops = zip(*((each.starts, each.stops) for each in columns), strict=True)
-            return Sequences(columns[0].values, np.concatenate(starts), np.concatenate(stops))
+        if all(isinstance(each, Sequences) for each in columns):
+            if all(each.values is columns[0].values for each in columns):
+                starts, stops = zip(*((each.starts, each.stops) for each in columns), strict=True)
+                return Sequences(columns[0].values, np.concatenate(starts), np.concatenate(stops))
+            if len({(each.values.shape[1:], each.values.dtype) for each in columns}) == 1:
+                return compacted(*columns)
         return np.concatenate(_alike(columns))
 
     return jax.tree.map(joined, *blocks)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.pools import ExecutorChoice, Pool
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -114,6 +116,10 @@ class HostEngine(Engine):
         Calls with an equal `owner` are taken to be alike, when it chooses how many.
         """
         return [work(item) for item in items]
+
+    def pool(self, executor: ExecutorChoice, workers: int) -> Pool | None:
+        """The reader's pool for an executor, or None if the work is to be done in this process."""
+        return None
 
     def note_wait(self, seconds: float) -> None:
         """Called with the time that a generator took to give its records."""

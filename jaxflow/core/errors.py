@@ -25,6 +25,10 @@ class FatalRecordError(RecordError):
     """A record failed, and those after it cannot be reached, so it may not be skipped."""
 
 
+class WorkError(FatalRecordError):
+    """Work on some records failed as a whole, as when a worker dies, so they are not tried again one by one."""
+
+
 class OutOfRangeError(Error, IndexError):
     """An index lies outside a dataset."""
 

@@ -69,7 +69,11 @@ class Ragged(Column):
         return self.read(np.array([index % len(self)]))[0]
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[index] for index in range(len(self)))
+        return (
+            row
+            for at in range(0, len(self), 4096)
+            for row in self.read(np.arange(at, min(at + 4096, len(self))))
+        )
 
     def __repr__(self) -> str:
         return f"Ragged({len(self)} sequences of {self.spec})"

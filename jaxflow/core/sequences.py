@@ -63,6 +63,13 @@ def stretches_of(column: Any) -> list[np.ndarray]:
     return list(map(np.asarray, column))  # A sparse row only becomes an array here.
 
 
+def compacted(*columns: Sequences) -> Sequences:
+    """The rows of these columns in turn, in a copy of their values and no others."""
+    stretches = [stretch for column in columns for stretch in stretches_of(column)]
+    offsets = np.append(0, np.concatenate([lengths_of(column) for column in columns]).cumsum())
+    return Sequences(np.concatenate([columns[0].values[:0], *stretches]), offsets[:-1], offsets[1:])
+
+
 def cut(column: Any, counts: Any) -> list[Any]:
     """Any column, in pieces of `counts` rows."""
     return [column[start:stop] for start, stop in itertools.pairwise([0, *np.cumsum(counts).tolist()])]

@@ -38,6 +38,11 @@ class ThreadSettings:
     def __init__(self) -> None:
         self._values = _current()
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another process has other devices."""
+        pairs = zip(_NAMES, self._values, strict=True)
+        return {"_values": [None if name == "default_device" else value for name, value in pairs]}
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with no_mesh(), contextlib.ExitStack() as stack:

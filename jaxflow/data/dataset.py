@@ -15,6 +15,7 @@ from jaxflow.core.engine import Engine
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Key, Seed, run_key
+from jaxflow.core.pools import ExecutorChoice
 from jaxflow.data.functions.traced import with_eager
 from jaxflow.data.options import AUTOTUNE, Options, Settings, worker_count
 from jaxflow.data.protocol.keys import Draw
@@ -39,7 +40,8 @@ from jaxflow.data.stages.empty import or_empty
 from jaxflow.data.stages.enumerate import Enumerate
 from jaxflow.data.stages.filter import filtered
 from jaxflow.data.stages.flat_map_traced import flat_mapped
-from jaxflow.data.stages.host_map import host_mapped
+from jaxflow.data.stages.host_filter import host_filtered
+from jaxflow.data.stages.host_map import checked_arguments, host_mapped
 from jaxflow.data.stages.ignore_errors import ignoring_errors
 from jaxflow.data.stages.interleave import interleaved
 from jaxflow.data.stages.map import mapped
@@ -180,14 +182,42 @@ class Dataset:
         random: bool = False,
         *,
         seed: Seed | None = None,
+        batch_size: int | None = None,
+        executor: ExecutorChoice = "threads",
     ) -> "Dataset":
-        """Apply plain Python to each element, on a pool of threads, keeping the order.
+        """Apply plain Python to each element, keeping the order.
 
-        With `random=True` the function first gets a NumPy `Generator`. Without `element_spec` it is
-        called once more on the first element, to learn the spec.
+        `executor` is "threads", "processes" (for code that holds the GIL) or a `concurrent.futures.Executor`.
+        With `batch_size` the function gets up to that many rows at once and returns a result for each, and the
+        dataset still has single elements. With `random=True` it first gets a NumPy `Generator`. Without
+        `element_spec` it is called once more on the first element, in this process, to learn the spec.
+
+        >>> words = jf.Dataset.from_tensor_slices(["a", "bc", "def"])
+        >>> words.host_map(lambda batch: [len(word) for word in batch], batch_size=2).to_arrays().tolist()
+        [1, 2, 3]
         """
-        workers = worker_count(num_parallel_calls)
-        return self._then(host_mapped(self._stage, map_func, workers, element_spec, random, seed))
+        how = checked_arguments("host_map", map_func, num_parallel_calls, random, seed, batch_size, executor)
+        return self._then(host_mapped(self._stage, map_func, element_spec, *how))
+
+    def host_filter(
+        self,
+        predicate: Callable[..., Element],
+        num_parallel_calls: int | None = AUTOTUNE,
+        *,
+        random: bool = False,
+        seed: Seed | None = None,
+        batch_size: int | None = None,
+        executor: ExecutorChoice = "threads",
+    ) -> "Dataset":
+        """Keep the elements for which plain Python returns True. The other arguments are those of `host_map`.
+
+        >>> list(jf.Dataset.from_tensor_slices(["1", "two", "3"]).host_filter(str.isdigit))
+        ['1', '3']
+        """
+        how = checked_arguments(
+            "host_filter", predicate, num_parallel_calls, random, seed, batch_size, executor
+        )
+        return self._then(host_filtered(self._stage, predicate, *how))
 
     def filter(self, predicate: Callable[..., Element]) -> "Dataset":
         """Keep the elements for which a JAX function returns true."""

@@ -227,6 +227,20 @@ HOST_STREAMS = {
         [counted(5).repeat(), counted(3).map(lambda x: -x).repeat()], seed=2
     ).take(12),
     "host_map": lambda: stream(on_host(9)).host_map(lambda rng, x: x + 10 * rng.integers(99), random=True),
+    "host_map batches": lambda: (
+        on_host(20)
+        .shuffle()
+        .host_map(lambda x: jf.Ragged.from_list(map(np.arange, x % 4)), batch_size=3)
+        .pack(5)
+    ),
+    "host_filter": lambda: on_host(20).shuffle().host_filter(lambda x: x % 3 > 0, batch_size=4).batch(2),
+    "host_filter indexed": lambda: on_host(20).host_filter(lambda x: x % 3 > 0).shuffle(),
+    "host_filter random": lambda: (
+        counted(9).repeat(2).host_filter(lambda rng, x: rng.random() < 0.6, random=True)
+    ),
+    "host_filter skipping": lambda: (
+        on_host(20).host_filter(lambda x: unless_sevenfold(x) > 4).ignore_errors()
+    ),
     "ignore_errors": lambda: on_host(20).shuffle().host_map(unless_sevenfold).ignore_errors(),
     "ignore_errors shuffled": lambda: counted(20).host_map(unless_sevenfold).ignore_errors().shuffle(3),
     "host flat_map": lambda: on_host(4).shuffle().flat_map(words).shuffle(3),

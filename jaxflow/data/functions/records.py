@@ -1,18 +1,23 @@
 """Checking what plain Python code yields against an element spec."""
 
 import contextlib
+import dataclasses
+import functools
+import operator
 import reprlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Array, Block, Element, ElementSpec
-from jaxflow.core.blocks import block_bytes, column_of, to_numpy
-from jaxflow.core.engine import HostEngine
+from jaxflow.core.aliases import Array, Block, Element, ElementSpec, TreeDef
+from jaxflow.core.blocks import column_of, is_itemised, to_numpy
+from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError, RecordError, UsageError
-from jaxflow.core.spec import Spec, field_name, is_numeric, size_varies, spec_bytes, spec_of
+from jaxflow.core.ragged import Ragged
+from jaxflow.core.sequences import Sequences, compacted
+from jaxflow.core.spec import RaggedSpec, Spec, field_name, is_numeric, size_varies, spec_bytes, spec_of
 from jaxflow.data.protocol.traits import Cost
 
 # A record that Python handles on its own counts as at least this many bytes, which keeps chunks short.
@@ -23,8 +28,10 @@ SPEC_TRIES = 100
 _NONE_TRIES = 8
 # An endless dataset in which this many records in a row fail is taken to have no good ones.
 MAX_FAILURES = 10_000
-# These need no check, which would cost several times what reading a small record does.
-_PYTHON_SCALARS = {(kind, np.dtype(kind)) for kind in (bool, int, float, str, bytes)}
+# What `Conformer.checked` and `Conformer.columns` raise.
+MISFITS = (ValueError, TypeError, OverflowError)
+
+Check = Callable[[Array], Array]  # from the value of one field to a leaf of an element
 
 
 class Conformer:
@@ -37,7 +44,7 @@ class Conformer:
         self,
         label: str,
         declared: ElementSpec,
-        samples: Callable[[], Iterator[object]],
+        samples: Callable[[], Iterable[object]] = tuple,
         mend: str = "in your function",
     ) -> None:
         if declared is not None and not all(isinstance(leaf, Spec) for leaf in jax.tree.leaves(declared)):
@@ -47,7 +54,11 @@ class Conformer:
         self.label, self.guessed = label, declared is None
         self._spec, self._samples = declared, samples
         self._mend = mend
-        self._flat: Any = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """With the spec learnt, so that a worker needs neither the samples nor the pipeline behind them."""
+        state = {"label": self.label, "guessed": self.guessed, "_mend": self._mend}
+        return state | {"_spec": self.spec_or_none(), "_samples": tuple}
 
     def spec_or_none(self) -> ElementSpec:
         if self._spec is None:
@@ -78,6 +89,9 @@ class Conformer:
 
     def _spec_of(self, record: object, number: int) -> ElementSpec:
         def leaf_spec(path: jax.tree_util.KeyPath, value: Array) -> Spec:
+            if isinstance(value, Sequences):  # a row of a batch that was returned as a Ragged
+                found = spec_of(value[0])
+                return (RaggedSpec if value[0].size else _Untyped)((None, *found.shape[1:]), found.dtype)
             found = spec_of(_array(value, path))
             return (
                 _Untyped(found.shape, found.dtype) if isinstance(value, list) and 0 in found.shape else found
@@ -85,7 +99,7 @@ class Conformer:
 
         try:
             spec = jax.tree.map_with_path(
-                leaf_spec, _plain(record), is_leaf=lambda node: isinstance(node, list)
+                leaf_spec, as_pytree(record), is_leaf=lambda node: isinstance(node, list)
             )
             if not jax.tree.leaves(spec):
                 raise ValueError(f"it is {record!r}, which holds no array")
@@ -104,90 +118,125 @@ class Conformer:
             )
         return self._spec
 
-    @property
-    def cost(self) -> Cost:
+    def cost(self, least: int = RECORD_BYTES) -> Cost:
         spec = self.spec_or_none()
-        return Cost(max(spec_bytes(spec), RECORD_BYTES), is_guess=self.guessed or size_varies(spec))
+        return Cost(max(spec_bytes(spec), least), is_guess=self.guessed or size_varies(spec))
 
     @property
     def declared(self) -> ElementSpec:
         return None if self.guessed else self._spec
 
-    def leaves(self, record: object, describe: Callable[[], str]) -> tuple[Array, ...]:
-        """The leaves of `record`, as copies of the right dtypes."""
-        if self._flat is None:
-            self._flat = jax.tree.flatten_with_path(self.spec)
-        specs, structure = self._flat
+    def leaves(self, record: object, describe: Callable[[], str]) -> Sequence[Array]:
+        """What `checked` gives, or an error that names the record."""
         try:
-            values = structure.flatten_up_to(_plain(record))
-            return tuple(
-                [self._leaf(value, path, spec) for value, (path, spec) in zip(values, specs, strict=True)]
-            )
-        except (ValueError, TypeError, OverflowError) as error:
-            origin = "the spec of the first element" if self.guessed else "element_spec"
-            raise RecordError(
-                f"{self.label}: {describe()} does not fit {origin}, {self.spec}: {error}\n"
-                f"    mend it {self._mend}, pass an element_spec= that fits all, or skip it with ignore_errors()"
-            ) from error
+            return self.checked(record)
+        except MISFITS as error:
+            raise self.misfit_error(describe(), error) from error
 
-    def computed(
-        self,
-        engine: HostEngine,
-        owner: Hashable,
-        compute: Callable[[int], tuple[Array, ...]],
-        count: int,
-        workers: int,
-    ) -> Block:
-        """The block whose row `i` has the leaves `compute(i)`, computed on the engine's threads."""
-        self.spec_or_none()  # before the threads need it
-        block = self.block(engine.run_all(owner, compute, range(count), workers))
-        engine.note_bytes(block_bytes(block))
-        return block
+    def checked(self, record: object) -> Sequence[Array]:
+        """The leaves of `record`, as copies of the right dtypes."""
+        structure, checks = self._checks
+        values = structure.flatten_up_to(record if type(record) is dict else as_pytree(record))
+        return list(map(operator.call, checks, values))
 
-    def block(self, rows: list[tuple[Array, ...]]) -> Block:
-        return jax.tree.structure(self.spec).unflatten(
-            [column_of(items) for items in zip(*rows, strict=True)]
+    def misfit_error(self, record: str, error: Exception) -> RecordError:
+        origin = "the spec of the first element" if self.guessed else "element_spec"
+        failure = RecordError(
+            f"{self.label}: {record} does not fit {origin}, {self.spec}: {error}\n"
+            f"    mend it {self._mend}, pass an element_spec= that fits all, or skip it with ignore_errors()"
         )
+        failure.__cause__ = error
+        return failure
 
-    def _leaf(self, value: Array, path: jax.tree_util.KeyPath, spec: Spec) -> Array:
-        if (
-            isinstance(value, np.ndarray | np.generic)
-            and value.dtype == spec.dtype
-            and value.shape == spec.shape
-        ):
-            return np.array(value) if value.ndim else np.asarray(value)[()]
-        if not spec.shape and (type(value), spec.dtype) in _PYTHON_SCALARS:
-            return value if spec.dtype.kind in "US" else spec.dtype.type(value)
-        leaf = _array(value, path)
-        if isinstance(value, list) and not value and spec.shape and (self.guessed or not spec.shape[0]):
-            return np.zeros([0, *(size or 0 for size in spec.shape[1:])], _host_dtype(spec))
-        found = spec_of(leaf)
-        if isinstance(spec, _Untyped) and 0 not in found.shape and found.dtype.kind != "f":
-            raise ValueError(
-                f"{field_name(path)} is {found}, but was empty in the first {SPEC_TRIES} records"
-            )
-        fits = len(found.shape) == len(spec.shape) and (
-            self.guessed
-            or all(size in (None, actual) for size, actual in zip(spec.shape, found.shape, strict=True))
+    def block(self, rows: Sequence[Sequence[Array]]) -> Block:
+        return self._checks[0].unflatten([column_of(items) for items in zip(*rows, strict=True)])
+
+    def columns(self, batch: object) -> Block:
+        """The block of a list of records, or of a batch that has all the rows of each field together."""
+        if isinstance(batch, list):
+            return self.block(list(map(self.checked, batch)))
+        structure, checks = self._checks
+        fields = zip(
+            structure.flatten_up_to(batch), jax.tree.leaves_with_path(self.spec), checks, strict=True
         )
-        if isinstance(leaf, str | bytes):
-            if fits and found.dtype == spec.dtype:
-                return leaf
-        elif fits and spec.dtype.kind in "US":
-            if found.dtype == spec.dtype or not leaf.size:
-                return leaf.astype(object)
-        elif (
-            fits
-            and spec.dtype != object
-            and (not leaf.size or is_numeric(found.dtype) == is_numeric(spec.dtype))
-        ):
-            with np.errstate(invalid="ignore"):
-                cast = leaf.astype(spec.dtype) if found.dtype.kind != "c" or spec.dtype.kind == "c" else None
-                # A guessed dtype may not round an integer either, as float32 does an id.
-                exact = spec.dtype.kind in "iub" or (self.guessed and found.dtype.kind in "iu")
-                if cast is not None and (not exact or found.dtype == spec.dtype or (cast == leaf).all()):
-                    return cast
-        raise ValueError(f"{field_name(path)} is {found}" + (f" ({value!r})" if not found.shape else ""))
+        return structure.unflatten([self._column(field, *place, check) for field, place, check in fields])
+
+    def _column(self, field: Array, path: jax.tree_util.KeyPath, spec: Spec, check: Check) -> Array:
+        if isinstance(field, Ragged) and spec.shape and (self.guessed or spec.shape[0] is None):
+            rows = compacted(field.read(np.arange(len(field))))
+            if not len(rows.values):
+                return dataclasses.replace(rows, values=check([]))
+            if rows.values.dtype == spec.dtype and rows.values.shape[1:] == spec.shape[1:]:
+                return rows
+            return dataclasses.replace(rows, values=check(rows.values))
+        if not isinstance(field, list | Ragged) and not is_itemised(field := _array(field, path)):
+            return _leaf(field, path, type(spec)((len(field), *spec.shape), spec.dtype), self.guessed)
+        return column_of(list(map(check, field)))
+
+    @cached_property
+    def _checks(self) -> tuple[TreeDef, list[Check]]:
+        fields, structure = jax.tree.flatten_with_path(self.spec)
+        return structure, [self._check_of(path, spec) for path, spec in fields]
+
+    def _check_of(self, path: jax.tree_util.KeyPath, spec: Spec) -> Check:
+        """`_leaf`, behind a test for the commonest values, since it costs several times what parsing them does."""
+        slowly = functools.partial(_leaf, path=path, spec=spec, guessed=self.guessed)
+        dtype, shape = spec.dtype, spec.shape
+        if isinstance(spec, _Untyped) or not isinstance(dtype, np.dtype) or dtype.kind not in "biufUS":
+            return slowly
+        if dtype.kind in "US":
+            text = str if dtype.kind == "U" else bytes
+            if shape == (None,) or (len(shape) == 1 and self.guessed):
+                return lambda x: (
+                    object_array(x) if type(x) is list and set(map(type, x)) == {text} else slowly(x)
+                )
+            return slowly if shape else lambda x: x if type(x) is text else slowly(x)
+        if not shape:
+            number, cast = {"b": bool, "f": float}.get(dtype.kind, int), dtype.type
+            return lambda x: cast(x) if type(x) is number else x if type(x) is cast else slowly(x)
+        any_length = self.guessed or shape[0] is None
+
+        def check(value: Array) -> Array:
+            if type(value) is not np.ndarray and (type(value) is not list or len(shape) > 1):
+                return slowly(value)
+            try:
+                array = np.array(value)
+            except ValueError:
+                return slowly(value)
+            fits = array.shape == shape or (any_length and array.ndim and array.shape[1:] == shape[1:])
+            return array if fits and array.dtype == dtype else slowly(value)
+
+        return check
+
+
+def _leaf(value: Array, path: jax.tree_util.KeyPath, spec: Spec, guessed: bool) -> Array:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype == spec.dtype and value.shape == spec.shape:
+        return np.array(value) if value.ndim else np.asarray(value)[()]
+    leaf = _array(value, path)
+    if isinstance(value, list) and not value and spec.shape and (guessed or not spec.shape[0]):
+        return np.zeros([0, *(size or 0 for size in spec.shape[1:])], _host_dtype(spec))
+    found = spec_of(leaf)
+    if isinstance(spec, _Untyped) and 0 not in found.shape and found.dtype.kind != "f":
+        raise ValueError(f"{field_name(path)} is {found}, but was empty in the first {SPEC_TRIES} records")
+    fits = len(found.shape) == len(spec.shape) and (
+        guessed or all(size in (None, actual) for size, actual in zip(spec.shape, found.shape, strict=True))
+    )
+    if isinstance(leaf, str | bytes):
+        if fits and found.dtype == spec.dtype:
+            return leaf
+    elif fits and spec.dtype.kind in "US":
+        if found.dtype == spec.dtype or not leaf.size:
+            return leaf.astype(object)
+    elif (
+        fits and spec.dtype != object and (not leaf.size or is_numeric(found.dtype) == is_numeric(spec.dtype))
+    ):
+        with np.errstate(invalid="ignore"):
+            cast = leaf.astype(spec.dtype) if found.dtype.kind != "c" or spec.dtype.kind == "c" else None
+            # A guessed dtype may not round an integer either, as float32 does an id.
+            exact = spec.dtype.kind in "iub" or (guessed and found.dtype.kind in "iu")
+            if cast is not None and (not exact or found.dtype == spec.dtype or (cast == leaf).all()):
+                return cast
+    raise ValueError(f"{field_name(path)} is {found}" + (f" ({value!r})" if not found.shape else ""))
 
 
 class _Untyped(Spec):
@@ -201,12 +250,12 @@ def _is_none(node: object) -> bool:
 def _settled(first: ElementSpec, later: ElementSpec) -> ElementSpec:
     if first is None:
         return later
-    if isinstance(first, _Untyped) and type(later) is Spec and later.shape:
-        return Spec((None, *later.shape[1:]), later.dtype)
+    if isinstance(first, _Untyped) and type(later) in (Spec, RaggedSpec) and later.shape:
+        return type(later)((None, *later.shape[1:]), later.dtype)
     return first
 
 
-def _plain(record: Element) -> Element:
+def as_pytree(record: Element) -> Element:
     """A mapping that JAX does not know, such as a tokeniser's result, would be read as the list of its keys."""
     is_unknown = (
         isinstance(record, Mapping) and not isinstance(record, dict) and jax.tree_util.all_leaves([record])

@@ -11,7 +11,7 @@ from jaxflow.core.aliases import Address, Array, Block, Cursor
 from jaxflow.core.blocks import take_rows
 from jaxflow.core.counter import MAX_INDEX
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import Error
+from jaxflow.core.errors import Error, WorkError
 from jaxflow.core.keys import Key, run_key
 from jaxflow.data.protocol.buffered import buffered_bytes, fetch_first
 from jaxflow.data.protocol.stage import Pulled, Stage, first_cursor, pull
@@ -75,7 +75,7 @@ def fetch_apart(
     try:
         whole = [fetch_block(take_rows(addresses, slice(count)))] if count else []
     except errors as error:
-        whole = [error] if count == 1 else []
+        whole = [error] if count == 1 or isinstance(error, WorkError) else []
     yield from whole
     for row in range(0 if whole else count):
         yield from fetch_apart(fetch_block, take_rows(addresses, slice(row, row + 1)), 1, errors)

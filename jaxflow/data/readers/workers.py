@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from jaxflow.core.engine import HostEngine
+from jaxflow.core.pools import ExecutorChoice, Pool, open_pool
 from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.core.workers import Workers, users_code
 from jaxflow.data.options import AUTOTUNE, Settings
@@ -30,6 +31,8 @@ class ThreadedEngine(HostEngine):
         self.skipped = 0
         self.waited, self.largest_block = 0.0, 0  # since the chunk began
         self._tuners: dict[Hashable, _Tuner] = collections.defaultdict(_Tuner)
+        self._pools: dict[tuple[ExecutorChoice, int], Pool] = {}
+        self._eager = settings.eager
         self._lock = threading.Lock()
         self.as_caller = ThreadSettings().applied
 
@@ -69,6 +72,19 @@ class ThreadedEngine(HostEngine):
         if failures:
             raise failures[min(failures)]
         return results
+
+    def pool(self, executor: ExecutorChoice, workers: int) -> Pool | None:
+        if executor == "threads" or self._eager:
+            return None
+        with self._lock:
+            if (pool := self._pools.get((executor, workers))) is None:
+                pool = self._pools[executor, workers] = open_pool(
+                    executor, None if workers == AUTOTUNE else workers
+                )
+                self.workers.on_close(pool.close)
+        if self.workers.closed:
+            pool.close()
+        return pool
 
     def note_wait(self, seconds: float) -> None:
         self.waited += seconds

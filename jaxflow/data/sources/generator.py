@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -143,7 +143,7 @@ class Generator(HostStream):
 
     @cached_property
     def cost(self) -> Cost:
-        return self.conformer.cost
+        return self.conformer.cost()
 
     @property
     def dependencies(self) -> Dependencies:
@@ -157,7 +157,7 @@ class Generator(HostStream):
 
     def read(self, context: Context, state: _State, want: int) -> tuple[_State, Block | RecordError | None]:
         position, run, peeks = int(state[0]), state[1].value, context.engine.peeks
-        rows: list[tuple[Array, ...]] = []
+        rows: list[Sequence[Array]] = []
         failure, began = None, time.perf_counter()
         with users_code():
             self.conformer.spec_or_none()

@@ -1,6 +1,6 @@
 """`from_source`: records that are read by number, in Python."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
+from jaxflow.core.blocks import block_bytes
 from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import RecordError, UsageError
@@ -47,7 +48,7 @@ class Records(RowSource):
 
     @cached_property
     def cost(self) -> Cost:
-        return self.conformer.cost
+        return self.conformer.cost()
 
     @property
     def dependencies(self) -> Dependencies:
@@ -60,12 +61,15 @@ class Records(RowSource):
         rows = addresses.tolist()
         together = self._read_together(rows)
 
-        def load(at: int) -> tuple[Array, ...]:
+        def load(at: int) -> Sequence[Array]:
             source, index = (self.source, rows[at]) if together is None else (together, at)
             record = _element(source, index, self.transform, rows[at])
             return self.conformer.leaves(record, lambda: f"record {rows[at]}")
 
-        return self.conformer.computed(engine, type(self.source).__name__, load, len(rows), self.workers)
+        self.conformer.spec_or_none()  # before the threads need it
+        block = self.conformer.block(engine.run_all(type(self.source), load, range(len(rows)), self.workers))
+        engine.note_bytes(block_bytes(block))
+        return block
 
     def _read_together(self, rows: list[int]) -> Any:
         """The records, if the source reads batches as PyTorch's and Hugging Face's datasets do."""

@@ -81,6 +81,11 @@ class Filter(PredicateStage, Countable):
 
     name = "filter"
 
+    @property
+    def tested(self) -> Stage:
+        """The stage whose addresses go to `test`."""
+        return self.parent
+
     @cached_property
     def extent(self) -> Extent:
         sequential = self.parent.extent.prefers_sequential or self.function.eager
@@ -107,7 +112,7 @@ class Filter(PredicateStage, Countable):
         return self.parent.locate(engine, key, engine.take(self.table, indices).astype(indices.dtype))
 
     def open(self, engine: Engine, key: Key) -> Cursor:
-        start = first_cursor(self.parent, engine, key)
+        start = first_cursor(self.tested, engine, key)
         return (
             _Filtering(start, engine.integer(0), Fault())
             if self.parent.extent.may_not_end
@@ -115,7 +120,7 @@ class Filter(PredicateStage, Countable):
         )
 
     def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
-        xp, limited, by_index = engine.xp, self.parent.extent.may_not_end, self.parent.extent.cursor_is_index
+        xp, limited, by_index = engine.xp, self.parent.extent.may_not_end, self.tested.extent.cursor_is_index
 
         def step(state: _Loop) -> _Loop:
             at, need = state.cursor, want - state.count
@@ -124,7 +129,7 @@ class Filter(PredicateStage, Countable):
             if limited:
                 ask = xp.minimum(ask, engine.max_rejections - at.rejected)
             size = engine.capacity(ask, capacity)
-            moved, addresses, got = pull(self.parent, engine, key, at.input, ask, size)
+            moved, addresses, got = pull(self.tested, engine, key, at.input, ask, size)
             addresses, passed = self.test(engine, addresses, got, size)
             used = xp.minimum((xp.cumsum(passed, dtype=np.int32) < need).sum(dtype=np.int32) + 1, got)
             if by_index:

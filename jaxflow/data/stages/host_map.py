@@ -1,6 +1,8 @@
-"""`host_map`: plain Python on each element, on a pool of threads."""
+"""`host_map`: plain Python on each element or batch, on threads, processes or an executor."""
 
 import dataclasses
+import functools
+import itertools
 import reprlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -8,18 +10,24 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
-from jaxflow.core.blocks import elements_of, own_copy
+from jaxflow.core.aliases import Address, Block, ElementSpec
+from jaxflow.core.arguments import integer
+from jaxflow.core.blocks import block_bytes, block_size, join, take_rows
 from jaxflow.core.counter import Counter
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import ArgumentError, RecordError, UsageError
+from jaxflow.core.errors import ArgumentError, Error, RecordError, UsageError, WorkError
 from jaxflow.core.keys import Key, Seed, run_key
-from jaxflow.core.padding import Masked
+from jaxflow.core.pools import ExecutorChoice, Pool, WorkerDied, checked_executor, leaves_process
+from jaxflow.core.pools.pickling import Portable, Reduced
 from jaxflow.core.pytree import pytree, static
-from jaxflow.data.functions.records import SPEC_TRIES, Conformer, record_error
-from jaxflow.data.functions.traced import call, label_of, unmasked
+from jaxflow.core.sequences import Sequences, compacted
+from jaxflow.data.functions.plain import Failure, Part, PlainFunction, ragged_fields
+from jaxflow.data.functions.records import RECORD_BYTES, SPEC_TRIES, Conformer, record_error
+from jaxflow.data.functions.traced import label_of
+from jaxflow.data.options import AUTOTUNE, worker_count
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
+from jaxflow.data.protocol.pulling import fetch_apart
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, first_cursor, pull, walk
 from jaxflow.data.protocol.traits import Cost, Traits
@@ -28,14 +36,39 @@ from jaxflow.data.stages.repeat import in_each_pass
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 300
+# A chunk has this many records at `RECORD_BYTES` each, and more to make up several batches or to fill a pool.
+_USUAL_ROWS, _LEAST_SHARES = 256, 4
+# A worker gets its share of a block in this many pieces, so that one slow piece does not keep the rest waiting.
+_PIECES_EACH = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Running:
+    """How a function is run. None of this changes an element, so states and caches know nothing of it."""
+
+    workers: int = AUTOTUNE
+    batch_size: int | None = None
+    executor: ExecutorChoice = "threads"
+    portable: Portable | None = None
+
+    def __reduce__(self) -> Reduced:
+        # A stage that is itself sent to a worker runs there.
+        return Running, (self.workers if self.executor == "threads" else 1, self.batch_size)
+
+    @property
+    def record_bytes(self) -> int:
+        """The least that a record counts as. It depends on the arguments alone, so all processes cut alike."""
+        share = self.batch_size or (0 if self.executor == "threads" else _USUAL_ROWS)
+        return RECORD_BYTES * _USUAL_ROWS // max(share * max(self.workers, _LEAST_SHARES), _USUAL_ROWS)
 
 
 @pytree
 class HostMap(Numbered):
     function: Callable[..., object] = static()
-    workers: int = static()
+    running: Running = static()
     draw: Draw | None
     conformer: Conformer = static()
+    decides: bool = static(default=False)  # It is the predicate of a `host_filter`.
 
     name = "host_map"
 
@@ -56,7 +89,7 @@ class HostMap(Numbered):
 
     @cached_property
     def cost(self) -> Cost:
-        return Cost._make(map(max, super().cost, self.conformer.cost))
+        return Cost._make(map(max, super().cost, self.conformer.cost(self.running.record_bytes)))
 
     @property
     def dependencies(self) -> Dependencies:
@@ -70,37 +103,114 @@ class HostMap(Numbered):
         return position[1], keys
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        elements = elements_of(self.parent.fetch_block(engine, addresses[0]))
+        parts = self.applied(engine, addresses, self.parent.fetch_block(engine, addresses[0]), goes_on=False)
+        for part in parts:
+            if isinstance(part, RecordError):
+                raise part
+        return join(parts)
 
-        def compute(row: int) -> tuple[Array, ...]:
-            result = self._call(elements[row], addresses, row)
-            return self.conformer.leaves(
-                result, lambda: "its result on " + self._name(elements[row], addresses, row)
-            )
+    def fetch_apart(
+        self, engine: HostEngine, addresses: Address, count: int, errors: tuple[type[Error], ...]
+    ) -> Iterator[Block | Error]:
+        """What the function `fetch_apart` gives, without computing the good records again for each bad one."""
+        for its, part in self.inputs_apart(engine, addresses, count, errors):
+            yield from [part] if isinstance(part, Error) else self.applied(engine, its, part, goes_on=True)
 
-        # By its code, since a flat_map makes the function anew for each inner dataset.
-        owner = getattr(self.function, "__code__", self.conformer.label)
-        return self.conformer.computed(engine, owner, compute, len(elements), self.workers)
-
-    def _call(self, element: Element, addresses: Address, row: int) -> object:
-        keys = addresses[1][1]
-        first = (
-            () if keys is None else (np.random.Generator(np.random.PCG64([int(half[row]) for half in keys])),)
+    def inputs_apart(
+        self, engine: HostEngine, addresses: Address, count: int, errors: tuple[type[Error], ...]
+    ) -> Iterator[tuple[Address, Block | Error]]:
+        """The input at `count` addresses, as runs of good records and single errors, each with its addresses."""
+        parts, start = (
+            fetch_apart(functools.partial(self.parent.fetch_block, engine), addresses[0], count, errors),
+            0,
         )
-        try:
-            result = call(self.function, own_copy(unmasked(element)), *first)
-        except Exception as error:
-            raise record_error(self.conformer.label, self._name(element, addresses, row), error) from error
-        return dataclasses.replace(element, data=result) if isinstance(element, Masked) else result
+        for failed, run in itertools.groupby(parts, lambda part: isinstance(part, Error)):
+            for part in run if failed else [join(list(run))]:
+                stop = start + (1 if failed else block_size(part))
+                yield take_rows(addresses, slice(start, stop)), part
+                start = stop
 
-    def _name(self, element: Element, addresses: Address, row: int) -> str:
-        """The record's row in its source where the address shows it, else its position here."""
+    def applied(
+        self, engine: HostEngine, addresses: Address, block: Block, goes_on: bool
+    ) -> list[Block | RecordError]:
+        """The results on `block`, the input at `addresses`, as `PlainFunction` gives them."""
+        self.conformer.spec_or_none()  # before any worker needs it
+        keys, running = addresses[1][1], self.running
+        if (pool := engine.pool(running.executor, running.workers)) is not None:
+            parts = self._on_pool(engine, pool, addresses, block, goes_on)
+        else:
+            # By its code, since a flat_map makes the function anew for each inner dataset.
+            owner = getattr(self.function, "__code__", self.conformer.label), running.batch_size
+            parts = self._plain(
+                block, keys, goes_on, lambda work, rows: engine.run_all(owner, work, rows, running.workers)
+            )
+        engine.note_bytes(
+            max(block_bytes(block), block_bytes([p for p in parts if not isinstance(p, Failure)]))
+        )
+        return [self._error(part, addresses, block) if isinstance(part, Failure) else part for part in parts]
+
+    @cached_property
+    def _plain(self) -> PlainFunction:
+        size, parent = self.running.batch_size, self.parent
+        ragged = ragged_fields(map(parent.variant_spec, parent.shapes.representative)) if size else ()
+        return PlainFunction(self.function, self.conformer, size, ragged, self.decides, self.running.portable)
+
+    def _on_pool(
+        self, engine: HostEngine, pool: Pool, addresses: Address, block: Block, goes_on: bool
+    ) -> list[Part]:
+        count, batch_size, plain = block_size(block), self.running.batch_size, self._plain
+        size = -(-count // (pool.width * _PIECES_EACH))
+        if batch_size:  # Whole batches, unless some worker would then have none.
+            size = size // batch_size * batch_size or min(batch_size, -(-count // pool.width))
+
+        def compute(start: int) -> list[Part]:
+            rows = range(start, min(start + size, count))
+            piece, keys = take_rows((block, addresses[1][1]), slice(rows.start, rows.stop))
+            try:
+                parts = pool.call(plain, jax.tree.map(_without_other_rows, piece), keys, goes_on)
+            except WorkerDied as death:
+                raise self._death_error(death, addresses, block, rows) from death.__cause__
+            for part in parts:
+                if isinstance(part, Failure):
+                    part.row += start
+                    if not goes_on:
+                        raise part
+            return parts
+
+        try:
+            return [*itertools.chain(*engine.run_all(pool, compute, range(0, count, size), pool.width))]
+        except Failure as failure:
+            return [failure]
+
+    def _error(self, failure: Failure, addresses: Address, block: Block) -> RecordError:
+        name = self._name(addresses, block, range(failure.row, failure.row + 1))
+        if failure.misfits:
+            return self.conformer.misfit_error(f"its result on {name}", failure.error)
+        return record_error(self.conformer.label, name, failure.error)
+
+    def _death_error(self, death: WorkerDied, addresses: Address, block: Block, rows: range) -> WorkError:
+        message = f"{self.conformer.label}: {death} while it had {self._name(addresses, block, rows)}."
+        if death.progress is not None and len(rows) > 1:
+            at = rows[death.progress : death.progress + (self.running.batch_size or 1)]
+            message += f" It was at {self._name(addresses, block, at)}." * (at != rows)
+        return WorkError(
+            f"{message}\n    look for a crash in compiled code on that input or, after SIGKILL, for a lack of "
+            "memory, which a lower num_parallel_calls eases"
+        )
+
+    def _name(self, addresses: Address, block: Block, rows: range) -> str:
+        """Records by their rows in their source where the addresses show them, else by their positions here."""
         first = jax.tree.leaves(addresses[0])[0]
         direct = (
             first.ndim == 1 and first.dtype != object and all(len(stage.inputs) < 2 for stage in walk(self))
         )
-        name = f"record {first[row]}" if direct else f"element {addresses[1][0][row]} of its input"
-        texts = [_SHORT.repr(leaf) for leaf in jax.tree.leaves(element) if isinstance(leaf, str)]
+        numbers = (first if direct else addresses[1][0])[rows.start : rows.stop].astype(np.int64)
+        in_a_row = len(numbers) > 2 and (np.diff(numbers) == 1).all()
+        listed = f"{numbers[0]} to {numbers[-1]}" if in_a_row else ", ".join(map(str, numbers))
+        plural = "s" * (len(rows) > 1)
+        name = f"record{plural} {listed}" if direct else f"element{plural} {listed} of its input"
+        leaves = [] if plural else [column[rows.start] for column in jax.tree.leaves(block)]
+        texts = [_SHORT.repr(leaf) for leaf in leaves if isinstance(leaf, str)]
         return f"{name} ({', '.join(texts[:3])})" if texts else name
 
     def samples(self) -> Iterator[object]:
@@ -108,36 +218,57 @@ class HostMap(Numbered):
         engine, key = HostEngine(peeks=True), run_key(0, 0)
         cursor = first_cursor(self, engine, key)
         for _ in range(SPEC_TRIES):
-            try:
-                with jax.core.eval_context():
+            with jax.core.eval_context():
+                try:
                     cursor, addresses, count = pull(self, engine, key, cursor, 1, 1)
                     if not count:
                         return
-                    sample = self._call(
-                        elements_of(self.parent.fetch_block(engine, addresses[0]))[0], addresses, 0
-                    )
-            except RecordError as error:
-                sample = error
-            yield sample
+                    block = self.parent.fetch_block(engine, addresses[0])
+                except RecordError as error:
+                    sample: object = error
+                else:
+                    sample = self._plain.sample(block, addresses[1][1])
+            yield self._error(sample, addresses, block) if isinstance(sample, Failure) else sample
+
+
+def _without_other_rows(column: np.ndarray | Sequences) -> np.ndarray | Sequences:
+    return compacted(column) if isinstance(column, Sequences) else column
+
+
+def checked_arguments(
+    name: str,
+    function: Callable[..., object],
+    num_parallel_calls: int | None,
+    random: bool,
+    seed: Seed | None,
+    batch_size: int | None,
+    executor: ExecutorChoice,
+) -> tuple[Running, Draw | None]:
+    """What `host_map` and `host_filter` make of the arguments that they share."""
+    if not callable(function):
+        raise UsageError(f"{name}() takes a function, not {function!r}.")
+    if seed is not None and not random:
+        raise ArgumentError(f"{name}() was given a seed, which only random=True uses.")
+    if batch_size is not None:
+        batch_size = integer(batch_size, f"{name}()'s batch_size", 1)
+        if random:
+            raise ArgumentError(
+                f"{name}() cannot take both random=True and batch_size: batches may be cut anywhere, so the "
+                "draws would not be repeatable.\n    draw in a stage of its own, without batch_size"
+            )
+    workers, executor = worker_count(num_parallel_calls), checked_executor(executor, f"{name}()")
+    portable = Portable(function, label_of(name, function)) if leaves_process(executor) else None
+    return Running(workers, batch_size, executor, portable), Draw.of(seed) if random else None
 
 
 def host_mapped(
-    stage: Stage,
-    function: Callable[..., object],
-    workers: int,
-    spec: ElementSpec,
-    random: bool,
-    seed: Seed | None,
+    stage: Stage, function: Callable[..., object], spec: ElementSpec, running: Running, draw: Draw | None
 ) -> Stage:
-    if not callable(function):
-        raise UsageError(f"host_map() takes a function, not {function!r}.")
-    if seed is not None and not random:
-        raise ArgumentError("host_map() was given a seed, which only random=True uses.")
-    label, draw = label_of("host_map", function), Draw.of(seed) if random else None
+    label = label_of("host_map", function)
 
     def add(parent: Stage) -> Stage:
         # The samples come from a twin, since a stage that referred to itself would keep its data until a collection.
-        twin = HostMap(parent, function, workers, draw, Conformer(label, None, lambda: iter(())))
+        twin = HostMap(parent, function, running, draw, Conformer(label, None))
         return dataclasses.replace(twin, conformer=Conformer(label, spec, twin.samples))
 
     return in_each_pass(stage, add)
