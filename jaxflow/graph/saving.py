@@ -21,6 +21,7 @@ from jaxflow.graph.program import TracedProgram, output_positions
 from jaxflow.graph.structure import decode, encode, plain, restorer
 from jaxflow.graph.tracing import abstract, shape_from, tracing_errors
 from jaxflow.train.model.model import Model, _Stateless
+from jaxflow.train.trees import is_key
 
 __all__ = ["load", "save"]
 
@@ -171,9 +172,6 @@ def _input_of(example: Any) -> Any:
 def _storable(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     """`tree` in plain containers with its keys as integers, and the way back."""
     restore = restorer(tree)
-
-    def is_key(leaf: Any) -> bool:
-        return jax.dtypes.issubdtype(getattr(leaf, "dtype", type(leaf)), jax.dtypes.prng_key)
 
     def wrap(old: Any, new: Any) -> Any:
         return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
