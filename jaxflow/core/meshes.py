@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, new_jaxpr_eqn
 from jax.extend.core.primitives import copy_p
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxflow.core.aliases import Array, Element
 
@@ -30,6 +31,18 @@ def no_mesh() -> Iterator[None]:
         yield
 
 
+def context_mesh() -> Mesh | None:
+    """The mesh that `jax.set_mesh` has set on this thread, if any."""
+    with jax.core.eval_context():
+        mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
+
+
+def using_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[object]:
+    """`jax.set_mesh(mesh)` for a `with`, which costs nothing if that is how things stand."""
+    return contextlib.nullcontext() if mesh == context_mesh() else jax.set_mesh(mesh)
+
+
 def automatic(mesh: Mesh) -> Mesh:
     """The same devices, with axes whose shardings the compiler works out."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
@@ -38,6 +51,29 @@ def automatic(mesh: Mesh) -> Mesh:
 def is_split(array: Array) -> bool:
     """Whether an array's type says that it is split over devices."""
     return isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec)
+
+
+def chosen_sharding(leaf: Array) -> Sharding | None:
+    """Where somebody has put an array, or means to put one of this `ShapeDtypeStruct`."""
+    sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
+    if sharding is None or isinstance(sharding, NamedSharding) or not is_offloaded(sharding):
+        return sharding
+    # JAX keeps track of the kind of memory only on a mesh.
+    mesh = Mesh(np.array(list(sharding.device_set)), ("data",))
+    return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
+
+
+def names_axes(sharding: Sharding | None) -> bool:
+    """Whether `sharding` splits over an axis of a mesh, be that axis explicit or automatic."""
+    return isinstance(sharding, NamedSharding) and any(axis is not None for axis in sharding.spec)
+
+
+def is_offloaded(sharding: Sharding | None) -> bool:
+    """Whether `sharding` keeps an array in the host's memory.
+
+    JAX 0.12's `device_put` cannot copy one that a CPU program has made, but another program can.
+    """
+    return sharding is not None and sharding.memory_kind not in (None, "device")
 
 
 def _whole(array: Array) -> NamedSharding:

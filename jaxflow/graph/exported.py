@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.core.errors import TraceError
+from jaxflow.core.meshes import no_mesh
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -27,7 +28,9 @@ def at_any_size(fn: Flat, shapes: Sequence[Any]) -> Flat:
         # Saving needs every platform. A call needs only the local ones, which may have more ops.
         for platforms in (PLATFORMS, sorted({"cpu", jax.export.default_export_platform()})):
             try:
-                return jax.export.export(jax.jit(fn), platforms=platforms, disabled_checks=unchecked)(*shapes)
+                with no_mesh():
+                    export = jax.export.export(jax.jit(fn), platforms=platforms, disabled_checks=unchecked)
+                    return export(*shapes)
             except (NotImplementedError, TypeError, ValueError) as error:
                 failure = error
         raise TraceError(

@@ -7,12 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError, UsageError
 from jaxflow.core.files import PathLike
+from jaxflow.core.meshes import automatic, chosen_sharding, context_mesh, mesh_free, no_mesh
 from jaxflow.core.padding import Masked
+from jaxflow.core.processes import whole
 from jaxflow.core.spec import Spec
 from jaxflow.core.storage import Stored, load_arrays, save_arrays
+from jaxflow.graph.exported import Flat
 from jaxflow.graph.feeds import listing
 from jaxflow.graph.function import Function
 from jaxflow.graph.loaded import LoadedForward, LoadedModel, LoadedProgram
@@ -42,7 +46,8 @@ def save(
     `example` shows what a model takes: a batch of inputs, a dataset of batches, or `Spec`s, whose `None`
     sizes stay open. A traced or loaded function knows its inputs already. `preprocessing` is a fitted
     layer of `jf.preprocessing`, or a dict or list of them, and `metadata` is anything that JSON can hold.
-    A loaded model keeps these and its `class_names`, unless they are given anew.
+    A loaded model keeps these and its `class_names`, unless they are given anew. If the weights are
+    split among processes, every one of those must call this.
 
     >>> import tempfile, os
     >>> path = os.path.join(tempfile.mkdtemp(), "double.jf")
@@ -58,11 +63,12 @@ def save(
     given = {"preprocessing": preprocessing, "class_names": class_names, "metadata": metadata}
     kept = {name: getattr(model, name, None) if value is None else value for name, value in given.items()}
     arrays: dict[str, Any] = {}
-    info = {"jax": jax.__version__, **_store_attachments(arrays, **kept)}
-    if isinstance(model, Function):
-        info |= _store_function(arrays, model, example)
-    else:
-        info |= _store_model(arrays, model, example)
+    shardings = map(chosen_sharding, jax.tree.leaves(model.params))
+    mesh = context_mesh() or next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
+    with no_mesh():
+        info = {"jax": jax.__version__, **_store_attachments(arrays, **kept)}
+        store = _store_function if isinstance(model, Function) else _store_model
+        info |= store(arrays, model, example, mesh)  # type: ignore[arg-type]
     save_arrays(path, KIND, VERSION, info, arrays)
 
 
@@ -99,7 +105,7 @@ def is_saved(path: PathLike) -> bool:
         return False
 
 
-def _store_model(arrays: dict[str, Any], model: Model, example: Any) -> dict[str, Any]:
+def _store_model(arrays: dict[str, Any], model: Model, example: Any, mesh: Mesh | None) -> dict[str, Any]:
     if example is None and not isinstance(model, LoadedModel):
         raise ArgumentError("save needs an example of the model's input: jf.save(model, path, x[:1]).")
     x = abstract(model.input_spec if example is None else _input_of(example), open_batch=True)  # type: ignore[attr-defined]
@@ -117,15 +123,17 @@ def _store_model(arrays: dict[str, Any], model: Model, example: Any) -> dict[str
         return (outputs, _storable(after.state)[0]) if training else outputs
 
     arguments = {"x": plain(x)} | ({} if is_plain else {"key": jax.ShapeDtypeStruct((2,), np.uint32)})
-    programs = {"inference": _store_program(arrays, "inference", apply, weights, arguments)}
+    programs = {"inference": _store_program(arrays, "inference", apply, weights, arguments, mesh)}
     if not is_plain:
         programs["training"] = _store_program(
-            arrays, "training", lambda *args: apply(*args, training=True), weights, arguments
+            arrays, "training", lambda *args: apply(*args, training=True), weights, arguments, mesh
         )
     return {"kind": "model", "weights": _store_weights(arrays, weights), "programs": programs}
 
 
-def _store_function(arrays: dict[str, Any], function: Function, example: Any) -> dict[str, Any]:
+def _store_function(
+    arrays: dict[str, Any], function: Function, example: Any, mesh: Mesh | None
+) -> dict[str, Any]:
     program = function._program
     arguments = (
         program.arguments if isinstance(program, TracedProgram) else _graph_arguments(function, example)
@@ -136,7 +144,7 @@ def _store_function(arrays: dict[str, Any], function: Function, example: Any) ->
         return Function(program, weights["params"])(*restore(args))
 
     weights = {"params": function.params, "state": None}
-    stored = _store_program(arrays, "inference", call, weights, plain(arguments))
+    stored = _store_program(arrays, "inference", call, weights, plain(arguments), mesh)
     if isinstance(program, TracedProgram):
         stored["needs"] = program.needs
     stored["sole_output"] = function.outputs[0] if function.outputs else "output"
@@ -185,14 +193,19 @@ def _store_weights(arrays: dict[str, Any], weights: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         while name in arrays:  # {"a/b": ...} beside {"a": {"b": ...}}
             name += "_"
-        arrays[name] = array
+        arrays[name] = jax.device_get(whole(array))
         return name
 
     return encode(jax.tree.map_with_path(store, weights), str)
 
 
 def _store_program(
-    arrays: dict[str, Any], name: str, fn: Callable[..., Any], weights: Any, arguments: dict[str, Any]
+    arrays: dict[str, Any],
+    name: str,
+    fn: Callable[..., Any],
+    weights: Any,
+    arguments: dict[str, Any],
+    mesh: Mesh | None,
 ) -> dict[str, Any]:
     shapes, structure = jax.tree.flatten((weights, *arguments.values()))
     results = []
@@ -202,8 +215,9 @@ def _store_program(
         results.append(jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), outputs))
         return jax.tree.leaves(outputs)
 
+    shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in shapes]
     with tracing_errors("The model"):
-        arrays[f"program/{name}"] = serialize(flat, [jax.ShapeDtypeStruct(s.shape, s.dtype) for s in shapes])
+        arrays[f"program/{name}"] = serialize(flat if mesh is None else _off_mesh(flat, shapes, mesh), shapes)
 
     def describe(shape: Any) -> Any:
         if not isinstance(shape.dtype, np.dtype):
@@ -211,6 +225,15 @@ def _store_program(
         return [[size if isinstance(size, int) else str(size) for size in shape.shape], shape.dtype.name]
 
     return {"arguments": encode(arguments, describe), "results": encode(results[0], describe)}
+
+
+def _off_mesh(fn: Flat, shapes: list[jax.ShapeDtypeStruct], mesh: Mesh) -> Flat:
+    """`fn` without what it says about `mesh`, which would tie its program to that many devices."""
+    with jax.sharding.use_abstract_mesh(automatic(mesh).abstract_mesh):
+        closed = jax.make_jaxpr(fn)(*shapes)
+        jaxpr = mesh_free(closed.jaxpr, closed.consts)
+    constants = jax.device_get([whole(each) for each in closed.consts])
+    return lambda *leaves: jax.core.eval_jaxpr(jaxpr, constants, *leaves)
 
 
 def _store_attachments(

@@ -10,8 +10,10 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxflow.core.device import narrow, strong
+from jaxflow.core.device import is_traced, narrow, strong
 from jaxflow.core.errors import ArgumentError, Error, TraceError, UsageError
+from jaxflow.core.meshes import mesh_free, no_mesh
+from jaxflow.core.processes import whole
 from jaxflow.core.spec import Spec, is_numeric
 from jaxflow.graph.exported import Flat, at_any_size, is_float
 from jaxflow.graph.program import TracedProgram, output_positions
@@ -26,8 +28,12 @@ def trace_program(fn: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Tr
             *arguments.values()
         )
     results = jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), results)
+    jaxpr = mesh_free(closed.jaxpr, closed.consts)
     with jax.ensure_compile_time_eval():
         consts = [jax.numpy.array(const) for const in closed.consts]
+    if jaxpr is not closed.jaxpr:
+        with no_mesh():
+            consts = [const if is_traced(const) else _on_no_mesh(const) for const in consts]
     weights = [const for const in consts if is_float(const)]
     shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in weights]
     shapes += jax.tree.leaves(list(arguments.values()))
@@ -36,7 +42,7 @@ def trace_program(fn: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Tr
         def fn(*args: Any) -> Any:
             given = iter(args)
             current = [next(given) if is_float(const) else const for const in consts]
-            outputs = jax.core.eval_jaxpr(closed.jaxpr, current, *given)
+            outputs = jax.core.eval_jaxpr(jaxpr, current, *given)
             return [outputs[position] for position in positions]
 
         return at_any_size(fn, shapes)
@@ -124,6 +130,10 @@ def tracing_errors(name: str) -> Iterator[None]:
             f"{name} cannot be traced with its open sizes (batch, size1, ...) unknown: {error}\n"
             "Check the specs, and do not loop or branch on an open size in Python; or fix it with a Spec."
         ) from error
+
+
+def _on_no_mesh(array: jax.Array) -> jax.Array:
+    return jax.device_put(jax.device_get(whole(array)))
 
 
 def _array(value: Any) -> Any:

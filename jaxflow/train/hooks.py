@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jaxflow.core.errors import UsageError
+from jaxflow.core.meshes import context_mesh, using_mesh
 from jaxflow.train.aliases import Logs, PyTree, Ranks, State
 
 
@@ -27,9 +28,12 @@ class Host(Protocol):
     @property
     def step(self) -> int: ...
 
-    def copy_state(self) -> State: ...
+    def lend_state(self) -> State: ...
 
     def replace_state(self, state: State) -> None: ...
+
+    def reclaim_state(self) -> None:
+        """Called after a hook, which may have kept some of what it was lent."""
 
 
 @dataclass
@@ -40,18 +44,21 @@ class ReadOnlyHost:
     step: int = 0
     is_leader: bool = True
 
-    def copy_state(self) -> State:
+    def lend_state(self) -> State:
         return self.state
 
     def replace_state(self, state: State) -> None:
         raise UsageError("A callback's on_predict hooks cannot change the model, and must return None.")
+
+    def reclaim_state(self) -> None:
+        pass
 
 
 class Callback:
     """Override the hooks you need. An `on_train_*` or `on_epoch_*` hook may return a changed state.
 
     Set `self.stop_training = True` to end the run. Epochs and batches count from 0. A batch hook gets
-    the logs of that step alone, and makes the run wait for each step; the other hooks cost nothing.
+    the logs of that step alone, and makes the run wait for each step; an epoch hook waits once an epoch.
 
     >>> class HalveRate(jf.callbacks.Callback):
     ...     def on_epoch_end(self, epoch, logs):
@@ -65,12 +72,12 @@ class Callback:
 
     @property
     def state(self) -> State:
-        """A copy of the current state, which stays valid however long it is kept."""
-        return self._attached().copy_state()
+        """The current state. What you keep of it stays valid, and only that takes memory. Do not donate it."""
+        return self._attached().lend_state()
 
     @property
     def model(self) -> PyTree:
-        """A copy of the current model, as validation sees it."""
+        """The current model, as validation sees it."""
         state = self.state
         return getattr(state, "eval_model", getattr(state, "model", state))
 
@@ -159,6 +166,7 @@ class Hooks:
                     f"A callback must be an instance of jf.callbacks.Callback, not {callback!r}."
                 )
         self.host = host
+        self._mesh = context_mesh()  # Hooks are the caller's code, and run in the caller's context.
         self.halts = any(callback._halts for callback in self.callbacks)
 
     def __enter__(self) -> "Hooks":
@@ -183,6 +191,12 @@ class Hooks:
         hooks = (f"on_{phase}_batch_begin", f"on_{phase}_batch_end")
         return any(callback._wants(hook) for callback in self.callbacks for hook in hooks)
 
+    def wants_epochs(self) -> bool:
+        """Whether an epoch must be over, with its figures read, before the next begins."""
+        hooks = ("on_epoch_begin", "on_epoch_end")
+        wanted = any(callback._wants(hook) for callback in self.callbacks for hook in hooks)
+        return wanted or self.wants_steps("train")
+
     def rehearse(self, figures: Figures) -> None:
         """Let the callbacks check the figures to come, up to the first that may add some of its own."""
         if any(_is_users(callback, "on_test_end") for callback in self.callbacks):
@@ -194,11 +208,27 @@ class Hooks:
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
-            state = getattr(callback, hook)(*arguments)
-            if state is not None and not hook.startswith("on_test"):
-                self.host.replace_state(state)
+            with using_mesh(self._mesh):
+                state = getattr(callback, hook)(*arguments)
+            if not hook.startswith("on_test"):
+                if state is not None:
+                    self.host.replace_state(state)
+                del state
+                self.host.reclaim_state()
 
-    def named(self) -> dict[str, Callback]:
+    def get_states(self) -> dict[str, PyTree]:
+        with using_mesh(self._mesh):
+            states = {name: callback.get_state() for name, callback in self._named().items()}
+        self.host.reclaim_state()
+        return states
+
+    def set_states(self, states: dict[str, PyTree]) -> None:
+        with using_mesh(self._mesh):
+            for name, callback in self._named().items():
+                if name in states:
+                    callback.set_state(states[name])
+
+    def _named(self) -> dict[str, Callback]:
         """Each callback under its class's name and its number among those of that class."""
         kinds = [type(callback).__name__ for callback in self.callbacks]
         return {f"{kind}.{kinds[:n].count(kind)}": self.callbacks[n] for n, kind in enumerate(kinds)}

@@ -79,7 +79,7 @@ def loop(
 
 
 def _validated(validate: Callable[[State], Mapping[str, Figure]], training: Training) -> Logs:
-    logs = validate(training.copy_state())
+    logs = validate(training.lend_state())
     if training.epoch + 1 < training.epochs:
         training.job.program.check_current(training.stepper.state, None)
     if not isinstance(logs, Mapping):

@@ -1,15 +1,27 @@
 """`Model.predict`: run a model over arrays or a dataset, and join its outputs on the host."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.keys import Seed
+from jaxflow.core.meshes import (
+    automatic,
+    chosen_sharding,
+    context_mesh,
+    is_offloaded,
+    names_axes,
+    no_mesh,
+    using_mesh,
+)
+from jaxflow.core.processes import Processes, whole
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
 from jaxflow.train.aliases import Array, Batch, Data, KeyPath, Outputs, PyTree
@@ -37,13 +49,18 @@ def predict(
     else:
         batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
 
-    model = jax.device_put(model)
+    callers_mesh = context_mesh()
+    mesh = _mesh_of(model, callers_mesh)
+    processes = Processes(mesh if any(map(_is_split, jax.tree.leaves(model))) else None)
     parts: list[Outputs] = []
-    with Hooks(callbacks, ReadOnlyHost(model)) as hooks:
+    with Hooks(callbacks, ReadOnlyHost(model)) as hooks, processes.failing_together(), no_mesh():
+        model = jax.device_put(_placed(model, None)) if mesh is None else _placed(model, mesh)
         hooks.call("on_predict_begin", {})
-        for number, (x, mask) in enumerate(batches):
+        for number, (x, mask) in enumerate(_agreed(batches, processes)):
             hooks.call("on_predict_batch_begin", number, {})
-            outputs = infer(model, x)
+            x = x if mesh is None else _placed(x, mesh)
+            with using_mesh(mesh if callers_mesh else None):
+                outputs = jax.tree.map(whole, infer(model, x))
             _check_rows(outputs, x)
             if mask is not None:
                 outputs = _real_rows(outputs, np.asarray(mask))
@@ -51,12 +68,68 @@ def predict(
                 # One batch behind, so that the device stays busy and holds two outputs at most.
                 parts[-1] = jax.device_get(parts[-1])
             parts.append(outputs)
+            if callers_mesh and hooks.wants_steps("predict"):
+                # The caller's mesh would refuse arrays that are not its own.
+                outputs = jax.device_get(outputs)
             hooks.call("on_predict_batch_end", number, {"outputs": outputs})
         if not parts:
             raise DataError("predict: the dataset is empty.")
         joined = jax.tree.map_with_path(_join, *parts)
         hooks.call("on_predict_end", {})
     return joined
+
+
+def _is_split(leaf: Array) -> bool:
+    return names_axes(chosen_sharding(leaf))
+
+
+def _mesh_of(model: PyTree, default: Mesh | None) -> Mesh | None:
+    """The mesh to run on. Of a model that is replicated over processes, each can run its own copy."""
+    shardings = [s for s in map(chosen_sharding, jax.tree.leaves(model)) if isinstance(s, NamedSharding)]
+    meshes = [s.mesh for s in shardings if names_axes(s)] + [
+        s.mesh for s in shardings if s.is_fully_addressable
+    ]
+    mesh = meshes[0] if meshes else default
+    return None if mesh is None else automatic(mesh)
+
+
+def _placed(tree: PyTree, mesh: Mesh | None) -> PyTree:
+    """`tree` in the devices' own memory. JAX itself moves the leaves that nobody has put anywhere."""
+
+    def place(leaf: Array) -> Array:
+        if chosen_sharding(leaf) is None:
+            return leaf
+        leaf = _in_device_memory(leaf) if is_offloaded(leaf.sharding) else leaf
+        if mesh is None:
+            return whole(leaf)
+        if mesh.is_multi_process and leaf.is_fully_addressable:
+            return jax.device_get(leaf)
+        spec = leaf.sharding.spec if _is_split(leaf) else PartitionSpec()
+        return jax.device_put(leaf, NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, tree)
+
+
+@jax.jit
+def _in_device_memory(leaf: jax.Array) -> jax.Array:
+    return jax.device_put(leaf, jax.memory.Space.Device)
+
+
+def _agreed(batches: Iterator[Batch], processes: Processes) -> Iterator[Batch]:
+    """`batches`, as long as every process that holds a part of the model has the same."""
+    for batch in itertools.chain(batches, [None]):
+        if processes.shared:
+            arrays = [jax.device_get(whole(leaf)) for leaf in jax.tree.leaves(batch)]
+            mark = zlib.crc32(b"".join(array.tobytes() for array in arrays)) >> 1
+            if sum(processes.highest([mark, -mark])):
+                processes.refuse(
+                    DataError(
+                        "predict: the processes have different inputs, but each holds only a part of the model, "
+                        "so they compute every row together. Give all of them the same data."
+                    )
+                )
+        if batch is not None:
+            yield batch
 
 
 def _dataset_batches(data: Data, batch_size: int | None, steps: int | None, seed: Seed) -> Iterator[Batch]:

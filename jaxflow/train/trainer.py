@@ -112,8 +112,9 @@ class Trainer:
             ),
             params=lambda state: state.model.params,
             describe=lambda state, batch: steps.describe(state, batch, table),
+            start=self._start,
         )
-        return Training(job, self._start(model), batches, Settings.among(arguments)).run()
+        return Training(job, model, batches, Settings.among(arguments)).run()
 
     def evaluate(
         self,

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 import jax
-from jax.experimental import multihost_utils
 
-from jaxflow.train.aliases import Array, PyTree, Shapes
+from jaxflow.train.aliases import PyTree, Shapes
 
 
 def shapes_of(tree: PyTree) -> Shapes:
@@ -27,14 +26,3 @@ def parts_of(tree: PyTree) -> dict[str | int, PyTree]:
 
 def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def whole(tree: PyTree) -> PyTree:
-    """`tree`, with any array that is split among processes gathered. Every process must call this."""
-
-    def gather(leaf: Array) -> Array:
-        if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated:
-            return leaf
-        return multihost_utils.process_allgather(leaf, tiled=True)
-
-    return jax.tree.map(gather, tree)

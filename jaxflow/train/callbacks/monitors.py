@@ -10,12 +10,13 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.meshes import no_mesh
+from jaxflow.core.processes import whole
 from jaxflow.core.storage import load_arrays, require_storable, save_arrays
 from jaxflow.train.aliases import Array, Logs, PyTree, Ranks, State
-from jaxflow.train.checkpoint.leaves import by_name, named_leaves, signature_of, with_weights
+from jaxflow.train.checkpoint.leaves import by_name, named_leaves, placed_like, signature_of, with_weights
 from jaxflow.train.hooks import Callback, Figures
 from jaxflow.train.state import TrainState
-from jaxflow.train.trees import whole
 
 WEIGHTS_VERSION = 1
 _BETTER = {
@@ -215,7 +216,7 @@ class ModelCheckpoint(_Monitor):
         if self.save_best_only and not self._improves(epoch, logs):
             return
         path, model = self._path(epoch, logs), self.model
-        arrays = jax.device_get(whole(named_leaves(model, "model")))
+        arrays = {name: jax.device_get(whole(leaf)) for name, leaf in named_leaves(model, "model").items()}
         if self._attached().is_leader:
             with file_errors(path, "write"):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -226,7 +227,10 @@ class ModelCheckpoint(_Monitor):
     def load(filepath: PathLike, model: PyTree) -> PyTree:
         """`model`, which must be built like the one that was saved, with the weights in `filepath`."""
         stored = load_arrays(filepath, "weights", WEIGHTS_VERSION)
-        return jax.device_put(with_weights(model, "model", stored.info["outline"], stored.arrays, filepath))
+        with no_mesh():
+            return placed_like(
+                with_weights(model, "model", stored.info["outline"], stored.arrays, filepath), model
+            )
 
     def _path(self, epoch: int, logs: Logs) -> Path:
         try:

@@ -3,6 +3,7 @@
 import abc
 import os
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -12,11 +13,15 @@ from jaxflow.train.aliases import Array, Json
 
 
 class Snapshot(NamedTuple):
-    """One checkpoint. Its arrays are the run's own copies, with their shardings, or NumPy's once restored."""
+    """One checkpoint. Once restored, its arrays are NumPy's."""
 
     info: Json  # has the "step" and "epoch" by which checkpoints are ordered
     arrays: dict[str, Array]
     source: str = ""  # where it was restored from
+
+
+# Makes a snapshot of a back end's copies of the arrays, or None if the run has gone wrong. It waits for the device.
+Complete = Callable[[dict[str, Array]], Snapshot | None]
 
 
 class Backend(abc.ABC):
@@ -27,8 +32,11 @@ class Backend(abc.ABC):
         """Keep other runs out until `close`. False if one is there already."""
 
     @abc.abstractmethod
-    def save(self, snapshot: Snapshot) -> Future[None] | None:
-        """Start to store `snapshot`, wholly or not at all. None if this process has nothing to write."""
+    def save(self, arrays: dict[str, Array], complete: Complete) -> Future[None] | None:
+        """Start to store a snapshot, wholly or not at all. None if this process has nothing to write.
+
+        The `arrays` keep their shardings, and are donated next: queue copies of them, and do not wait.
+        """
 
     @abc.abstractmethod
     def sources(self) -> list[str]:

@@ -3,14 +3,13 @@
 from collections.abc import Collection
 from pathlib import Path
 
-import jax
-
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, MissingFileError, UsageError
 from jaxflow.core.files import PathLike, refuse_url
+from jaxflow.core.meshes import no_mesh
 from jaxflow.train.checkpoint.backend import Backend
 from jaxflow.train.checkpoint.folder import SafetensorsFolder
-from jaxflow.train.checkpoint.leaves import from_named, with_weights
+from jaxflow.train.checkpoint.leaves import from_named, placed_like, with_weights
 from jaxflow.train.model.model import Model
 from jaxflow.train.state import with_average
 
@@ -46,16 +45,17 @@ class Checkpoint:
         self.allow_changes = frozenset(names)
 
     def load(self, model: Model) -> Model:
-        """`model` with the newest saved weights (the averaged ones, with `ema`), for use outside `fit`."""
+        """`model` with the newest saved weights (the averaged ones, with `ema`), each placed as its own is."""
         if not isinstance(model, Model):
             raise UsageError(f"load takes a Model built like the one that was trained, not {model!r}.")
         snapshot = backend_of(self).latest()
         if snapshot is None:
             raise MissingFileError(f"There is no checkpoint in {self.directory}.")
         saved = {k: v for k, v in snapshot.info["model"].items() if k.startswith("state.model")}
-        model = with_weights(model, "state.model", saved, snapshot.arrays, snapshot.source)
-        averaged = from_named(model.params, snapshot.arrays, "state.ema")
-        return jax.device_put(with_average(model, averaged))
+        with no_mesh():
+            loaded = with_weights(model, "state.model", saved, snapshot.arrays, snapshot.source)
+            averaged = from_named(loaded.params, snapshot.arrays, "state.ema")
+            return placed_like(with_average(loaded, averaged), model)
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.directory)!r}, every_steps={self.every_steps}, keep={self.keep})"

@@ -6,14 +6,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 
 from jaxflow.core.files import file_errors
 from jaxflow.core.locks import locked
+from jaxflow.core.meshes import is_offloaded, no_mesh
+from jaxflow.core.processes import whole
 from jaxflow.core.storage import load_arrays, save_arrays
-from jaxflow.train.aliases import Array, Json
+from jaxflow.train.aliases import Array
 from jaxflow.train.checkpoint import version1
-from jaxflow.train.checkpoint.backend import Backend, Snapshot
-from jaxflow.train.trees import whole
+from jaxflow.train.checkpoint.backend import Backend, Complete, Snapshot
 
 VERSION = 2
 _NAME = re.compile(r"step-(\d+)-epoch-(\d+)\.safetensors")
@@ -36,9 +38,13 @@ class SafetensorsFolder(Backend):
             return True
         return False
 
-    def save(self, snapshot: Snapshot) -> Future[None] | None:
-        arrays = whole(snapshot.arrays)
-        return self._thread.submit(self._write, snapshot.info, arrays) if self._is_leader else None
+    def save(self, arrays: dict[str, Array], complete: Complete) -> Future[None] | None:
+        copies = {}
+        for name, array in arrays.items():
+            gathered = whole(array)
+            if self._is_leader:
+                copies[name] = _in_host_memory(gathered)
+        return self._thread.submit(self._write, copies, complete) if self._is_leader else None
 
     def sources(self) -> list[str]:
         with file_errors(self._directory):
@@ -55,7 +61,10 @@ class SafetensorsFolder(Backend):
         with self._lock:
             self._thread.shutdown()
 
-    def _write(self, info: Json, arrays: dict[str, Array]) -> None:
+    def _write(self, copies: dict[str, Array], complete: Complete) -> None:
+        if (snapshot := complete(copies)) is None:
+            return
+        info, arrays, _ = snapshot
         with file_errors(self._directory, "write to"):
             for partial in self._directory.glob(".step-*.partial"):  # what a killed run was writing
                 partial.unlink(missing_ok=True)
@@ -67,3 +76,16 @@ class SafetensorsFolder(Backend):
             for old in sources[: sources.index(str(path)) + 1][: -self._keep]:
                 with file_errors(old, "remove"):
                     Path(old).unlink(missing_ok=True)
+
+
+def _in_host_memory(array: Array) -> Array:
+    """A copy that the device makes when it gets there, in memory that is not its own if it can reach any."""
+    if not isinstance(array, jax.Array):
+        return array
+    with no_mesh():
+        if is_offloaded(array.sharding):
+            return jnp.copy(array)
+        array = array.addressable_data(0) if array.is_fully_replicated else array
+        kinds = {memory.kind for memory in next(iter(array.devices())).addressable_memories()}
+        place = array.sharding.with_memory_kind("pinned_host") if "pinned_host" in kinds else array.sharding
+        return jax.device_put(array, place, may_alias=False)

@@ -40,9 +40,10 @@ class RunIdentity:
         self._data, self._describe = data, describe
         is_fit = isinstance(state, TrainState)
         self._model = signature_of(state.model, "state.model") if is_fit else signature_of(state, "state")
+        self.pipeline = pipeline_identity(data)
         self._parts: Json = {
             "seed": {"seed": seed},
-            "data": {"program": pipeline_identity(data), "steps_per_epoch": steps_per_epoch},
+            "data": {"program": self.pipeline, "steps_per_epoch": steps_per_epoch},
         }
         self.batch: Shapes = None  # what the optimiser and step were traced for
 

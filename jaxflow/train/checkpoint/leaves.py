@@ -6,6 +6,8 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import StateError, UsageError
+from jaxflow.core.meshes import chosen_sharding
+from jaxflow.core.processes import from_host
 from jaxflow.train.aliases import Array, Json, KeyPath, PyTree
 from jaxflow.train.trees import is_key
 
@@ -49,6 +51,19 @@ def with_weights(model: PyTree, prefix: str, saved: Json, arrays: dict[str, Arra
     if difference := signature_difference(saved, signature_of(model, prefix)):
         raise StateError(f"{source} holds the weights of another model: {difference}")
     return from_named(model, arrays, prefix)
+
+
+def placed_like(tree: PyTree, template: PyTree) -> PyTree:
+    """`tree`, which has been read from a file, with each leaf where that of `template` was put."""
+
+    def place(leaf: Array, like: Array) -> jax.Array:
+        if is_key(leaf):
+            return jax.random.wrap_key_data(
+                place(jax.random.key_data(leaf), like), impl=jax.random.key_impl(leaf)
+            )
+        return from_host(jax.device_get(leaf), chosen_sharding(like))
+
+    return jax.tree.map(place, tree, template)
 
 
 def encode(value: PyTree, name: str, arrays: dict[str, Array]) -> Json:

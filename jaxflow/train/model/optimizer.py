@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import optax
 from optax import OptState, Params, Updates
 
+from jaxflow.core.device import is_traced
 from jaxflow.core.errors import UsageError
+from jaxflow.core.meshes import chosen_sharding, is_offloaded
 from jaxflow.train.aliases import Array
 from jaxflow.train.model.gradient import Gradient, LossOfParams, ascent
 from jaxflow.train.trees import nodes_of
@@ -46,6 +48,7 @@ class Optimizer:
         return found
 
     def init(self, params: Params) -> OptState:
+        params = jax.tree.map(_fit_for_zeros_like, params)
         if self._looks_ahead:
             inner = self._optax.init(optax.LookaheadParams.init_synced(params))
             _check_supported(inner.fast_state)
@@ -159,6 +162,12 @@ def _schedule_free_point(state: OptState, params: Params) -> Params:
             "schedule_free is inside a wrapper that rearranges the parameters, so the point at which to "
             "score the model cannot be found. Put that wrapper inside schedule_free."
         ) from error
+
+
+def _fit_for_zeros_like(param: Array) -> Array:
+    """`zeros_like` fails on an array in the host's memory, unless it is on a mesh."""
+    sharding = None if is_traced(param) else chosen_sharding(param)
+    return jax.device_put(param, sharding) if is_offloaded(sharding) else param
 
 
 def _check_supported(state: OptState) -> None:

@@ -63,7 +63,7 @@ class FeedCursor:
     data: Dataset
     seed: int
     steps: int
-    mesh: jax.sharding.Mesh | None
+    devices: "jax.sharding.Mesh | jax.Device | None"
     runs_on: bool = False  # whether the end of one pass starts the next
     make_feed: Callable[..., Any] = Feed
     _feed: Any = None
@@ -72,7 +72,9 @@ class FeedCursor:
         """Go to the start of a pass."""
         self.close()
         self._number = number
-        self._feed = self.make_feed(self.data, seed=self.seed, epoch=number, steps=self.steps, mesh=self.mesh)
+        self._feed = self.make_feed(
+            self.data, seed=self.seed, epoch=number, steps=self.steps, mesh=self.devices
+        )
 
     def next(self, limit: int) -> Segment | None:
         segment = self._feed.next(limit)

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 
 from jaxflow.core.errors import DataError, Error
+from jaxflow.core.meshes import no_mesh
 from jaxflow.core.spec import device_dtype, is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.saved.identity import check_no_leak
 from jaxflow.train.aliases import Logs, Ranks, Shapes, StepInputs
 from jaxflow.train.hooks import Hooks
+from jaxflow.train.run.agreement import check_same_data, check_same_start
 from jaxflow.train.run.cursor import FeedCursor, as_validation_batches
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, StepProgram
@@ -35,9 +37,26 @@ class Evaluation:
     def run(
         self, inputs: StepInputs, placement: Placement, hooks: Hooks, progress: Progress, between: Callable
     ) -> Logs:
-        stepper = Stepper(self.program, placement, hooks, "test", (), placement.view(inputs))
+        """`evaluate`: `score`, once the processes are known to agree."""
+        processes = placement.processes
+        with processes.failing_together(), no_mesh():
+            inputs = placement.view(inputs)
+            settings = {
+                "seed": self.seed,
+                "steps": self.steps,
+                "use of batch hooks": hooks.wants_steps("test"),
+            }
+            check_same_start(processes, settings, inputs, "state")
+            check_same_data(processes, self.data, "the data")
+            with placement.tracing():
+                return self.score(inputs, placement, hooks, progress, between)
+
+    def score(
+        self, inputs: StepInputs, placement: Placement, hooks: Hooks, progress: Progress, between: Callable
+    ) -> Logs:
+        stepper = Stepper(self.program, placement, hooks, "test", (), inputs)
         hooks.call("on_test_begin", {})
-        cursor = FeedCursor(self.data, self.seed, MAX_STEPS, placement.mesh)
+        cursor = FeedCursor(self.data, self.seed, MAX_STEPS, placement.devices)
         with contextlib.closing(cursor), contextlib.closing(progress):
             cursor.start(0)
             progress.begin("evaluate", self.total)
@@ -64,9 +83,9 @@ def validation(
 
     def run(training: Training) -> Logs:
         placement = training.placement
-        # Processes agree about signals through a collective, which must not overlap the evaluation's.
-        between = (lambda: None) if placement.shared else training.check_signals
-        return evaluation.run(inputs(training.stepper), placement, training.hooks, Progress(0), between)
+        with placement.tracing():
+            placed = placement.view(inputs(training.stepper))
+            return evaluation.score(placed, placement, training.hooks, Progress(0), training.check_signals)
 
     def rehearse(training: Training) -> Ranks | None:
         """Trace a step, reading no data, so that a mistake shows now and not after an epoch."""
@@ -80,7 +99,7 @@ def validation(
             error.add_note("This is in validation_data.")
             raise
 
-    return Validation(run, rehearse)
+    return Validation(run, rehearse, batches)
 
 
 def _usual_batch(data: Dataset, trained_on: Shapes) -> Shapes:

@@ -3,99 +3,136 @@
 Every transfer here is explicit, so that training passes under `jax.transfer_guard`.
 """
 
-from typing import Any
+import contextlib
+from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxflow.core.device import narrow
+from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, UsageError
-from jaxflow.train.aliases import Array, PyTree
-from jaxflow.train.trees import is_key, whole
+from jaxflow.core.meshes import (
+    automatic,
+    chosen_sharding,
+    context_mesh,
+    is_offloaded,
+    names_axes,
+    no_mesh,
+    using_mesh,
+)
+from jaxflow.core.processes import Processes, from_host, whole
+from jaxflow.train.aliases import Array, PyTree, Shapes
+from jaxflow.train.trees import is_key
+
+Place: TypeAlias = "Sharding | jax.Device | None"  # None is JAX's default device
 
 
 class Placement:
-    """The devices of one run. `mesh` is the argument of `fit`; `tree` is the state it starts from."""
+    """The devices of one run. `mesh` is the argument of `fit`; `tree` is what it starts from, or its shapes."""
 
     def __init__(self, mesh: Mesh | str | None, tree: PyTree) -> None:
-        arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        if is_traced(tree):
             raise UsageError(
                 "fit, evaluate and loop run in Python, not under jit, vmap or grad. There, use "
                 "trainer.step and trainer.test_step; for many runs at once, use jf.sweep."
             )
-        if isinstance(mesh, str) and mesh == "auto":
-            meshes = (array.sharding.mesh for array in arrays if _is_spread(array))  # type: ignore[attr-defined]
-            mesh = next(meshes, None) or Mesh(np.array(jax.devices()), ("data",))
-        self.mesh: Mesh | None = None
-        self.default: Any
-        if isinstance(mesh, Mesh):
-            self.mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-            self.default = NamedSharding(self.mesh, PartitionSpec())
-        elif mesh is None:
-            chosen = (array.device for array in arrays if array.committed and not _is_spread(array))
-            self.default = next(chosen, None)
-        else:
+        self.callers_mesh = context_mesh()
+        chosen = [sharding for leaf in jax.tree.leaves(tree) if (sharding := chosen_sharding(leaf))]
+        named = [sharding for sharding in chosen if isinstance(sharding, NamedSharding)]
+        implied = next((s.mesh for s in named if names_axes(s) or is_offloaded(s)), self.callers_mesh)
+        if mesh is None:
+            mesh = implied
+        elif isinstance(mesh, str) and mesh == "auto":
+            mesh = implied or (named[0].mesh if named else Mesh(np.array(jax.devices()), ("data",)))
+        elif not isinstance(mesh, Mesh):
             raise ArgumentError(f'mesh must be a jax.sharding.Mesh, "auto" or None, not {mesh!r}.')
-        self.shared = self.mesh is not None and self.mesh.is_multi_process
-        self.is_leader = not self.shared or jax.process_index() == 0
+        self.mesh = None if mesh is None else automatic(mesh)
+        # Where the batches go, and where an array goes that has no place of its own.
+        self.devices = self.mesh or next(
+            (next(iter(s.device_set)) for s in chosen if s.num_devices == 1), None
+        )
+        self.default: Place = NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.devices
+        self.processes = Processes(self.mesh)
+        self.shared, self.is_leader = self.processes.shared, self.processes.is_leader
 
     @property
     def platform(self) -> str:
-        if self.mesh is not None:
-            return self.mesh.devices.flat[0].platform
-        return next(iter(self.put(np.int32(0)).devices())).platform
+        device = self.mesh.devices.flat[0] if self.mesh else self.devices
+        return (device or self.put(np.int32(0)).device).platform
 
-    def put(self, tree: PyTree, like: PyTree = None) -> PyTree:
-        """A copy of `tree` that may be donated. Leaves keep their sharding, or take that of `like`'s."""
-        return jax.tree.map(self._put, tree, tree if like is None else like)
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
+        """The context for a step. If the caller has set a mesh, the step may name its axes."""
+        return using_mesh(self.mesh if self.callers_mesh else None)
+
+    def put(self, tree: PyTree) -> PyTree:
+        """A copy of `tree` that may be donated. Leaves keep their sharding and their kind of memory."""
+        return jax.tree.map(lambda leaf: self.move(leaf, self.place_of(leaf)), tree)
 
     def view(self, tree: PyTree) -> PyTree:
         """`tree` on these devices, to be read only: what is already in place is not copied."""
-        return jax.tree.map(lambda leaf: self._put(leaf, leaf, copy=False), tree)
+        return jax.tree.map(lambda leaf: self.move(leaf, self.place_of(leaf), copy=False), tree)
 
-    def shardings(self, tree: PyTree) -> tuple[NamedSharding, ...] | None:
+    def for_caller(self, tree: PyTree) -> PyTree:
+        """The run's `tree`, not copied, with the types of axes that the caller's `jax.set_mesh` demands."""
+        mesh = self.callers_mesh
+        if mesh is None or automatic(mesh) != self.mesh:
+            return jax.tree.map(lambda leaf: leaf, tree)
+        with no_mesh():
+            return jax.tree.map(lambda x: self.move(x, self.place_of(x).update(mesh=mesh), copy=False), tree)  # type: ignore[union-attr]
+
+    def shardings(self, tree: PyTree) -> tuple[Place, ...] | None:
         """The replicated sharding and then that of each leaf, if there is a mesh."""
-        return None if self.mesh is None else (self.default, *map(self._sharding, jax.tree.leaves(tree)))
+        return None if self.mesh is None else (self.default, *map(self.place_of, jax.tree.leaves(tree)))
 
-    def gather(self, value: int) -> list[int]:
-        """What each process has for this number. Returns once all of them have asked."""
-        if not self.shared:
-            return [value]
-        with jax.transfer_guard("allow"):
-            return np.asarray(multihost_utils.process_allgather(np.int32(value))).tolist()
+    def shapes(self, tree: PyTree) -> Shapes:
+        """What `put(tree)` would give, as shapes with shardings. Leaves are arrays or shapes."""
 
-    def _sharding(self, leaf: Array) -> Any:
-        if self.mesh is None or not _is_spread(leaf) or leaf.sharding.is_fully_replicated:
+        def shape(leaf: Array) -> jax.ShapeDtypeStruct:
+            place = self.place_of(leaf)
+            if place is not None and not isinstance(place, Sharding):
+                place = NamedSharding(Mesh([place], ("data",)), PartitionSpec())
+            kind = jax.typeof(leaf) if not hasattr(leaf, "dtype") else leaf
+            dtype = jax.dtypes.canonicalize_dtype(kind.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct(kind.shape, dtype, sharding=place)
+
+        return jax.tree.map(shape, tree)
+
+    def place_of(self, leaf: Array) -> Place:
+        """Where the run keeps an array that comes as `leaf` does."""
+        own = chosen_sharding(leaf)
+        if self.mesh is None:
             return self.default
-        if leaf.sharding.mesh.shape != self.mesh.shape:
-            raise ArgumentError(
-                f"A parameter is sharded over a mesh of shape {dict(leaf.sharding.mesh.shape)}, but "
-                f'mesh= has shape {dict(self.mesh.shape)}. Pass the parameters\' mesh, or mesh="auto".'
-            )
-        return NamedSharding(self.mesh, leaf.sharding.spec)
+        spec = PartitionSpec()
+        if isinstance(own, NamedSharding) and not own.is_fully_replicated:
+            if own.mesh.shape != self.mesh.shape:
+                raise ArgumentError(
+                    f"A parameter is sharded over a mesh of shape {dict(own.mesh.shape)}, but the run's has "
+                    f"shape {dict(self.mesh.shape)}. Shard all over one mesh, and pass that or leave mesh= out."
+                )
+            spec = own.spec
+        return NamedSharding(self.mesh, spec, memory_kind=own.memory_kind if is_offloaded(own) else None)  # type: ignore[union-attr]
 
-    def _put(self, leaf: Array, like: PyTree, copy: bool = True) -> Array:
+    def move(self, leaf: Array, place: Place, copy: bool = True) -> Array:
+        """`leaf` at `place`. With `copy`, it shares no buffer with any other array."""
         if is_key(leaf):
-            data = jax.random.key_data(leaf)
-            return jax.random.wrap_key_data(self._put(data, data, copy), impl=jax.random.key_impl(leaf))
-        sharding = self._sharding(like)
+            words = self.move(jax.random.key_data(leaf), place, copy)
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
         if isinstance(leaf, jax.Array) and not leaf.weak_type:
+            on_mesh = isinstance(leaf.sharding, NamedSharding)
             if self.shared:
-                direct = leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+                direct = leaf.sharding.is_equivalent_to(place, leaf.ndim)  # type: ignore[arg-type]
             else:
-                direct = leaf.is_fully_addressable and (self.mesh is not None or not _is_spread(leaf))
-            if direct:
-                # Spreading an array over a mesh reuses its buffer, whatever may_alias says.
-                moved = leaf if self.mesh is None else jax.device_put(leaf, sharding)
-                return jax.device_put(moved, sharding, may_alias=not copy)
-        array = np.array(narrow(jax.device_get(whole(leaf)), "The state"))
-        if self.shared:  # device_put would compare the value across processes, and wait for them
-            return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
-        return jax.device_put(array, sharding)
-
-
-def _is_spread(leaf: Array) -> bool:
-    return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
+                direct = leaf.is_fully_addressable and (self.mesh is not None or not on_mesh)
+            if is_offloaded(leaf.sharding):
+                if isinstance(place, Sharding) and leaf.sharding.is_equivalent_to(place, leaf.ndim):
+                    leaf = jax.device_put(leaf, place)
+                    return jnp.copy(leaf) if copy else leaf
+            elif direct:
+                if self.mesh is not None and leaf.sharding != place:
+                    leaf = jax.device_put(leaf, place)  # This reuses a buffer, whatever may_alias says.
+                elif self.mesh is None and not copy and place is not None:
+                    leaf = leaf if leaf.committed and leaf.device == place else jax.device_put(leaf, place)
+                return jax.device_put(leaf, place, may_alias=False) if copy else leaf
+        return from_host(np.array(narrow(jax.device_get(whole(leaf)), "The state")), place)

@@ -1,65 +1,71 @@
 """From where a run stands to a checkpoint, and back."""
 
 import json
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxflow.core.errors import StateError
 from jaxflow.core.nesting import parse_json
+from jaxflow.core.processes import Processes
 from jaxflow.core.storage import require_storable
 from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
 from jaxflow.train.checkpoint.backend import Snapshot
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of
 from jaxflow.train.checkpoint.identity import RunIdentity, optimizer_signature
 from jaxflow.train.checkpoint.leaves import by_name, decode, encode, from_named, named_leaves, signature_of
-from jaxflow.train.run.placement import Placement
 from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import DataPosition, TrainState
 
+History: TypeAlias = dict[str, list[Figure]]
+
 
 class Moment(NamedTuple):
-    """Where a run stands, besides the totals of the epoch under way."""
+    """Where a run stands, besides what the device works out: its state, its history and the epoch's totals."""
 
-    state: State
     step: int
     epoch: int
     steps_in_epoch: int
     position: DataPosition | None
-    history: dict[str, list[Figure]]
     callbacks: dict[str, PyTree]  # their states, by name
 
 
 class Resumer:
     """Saves the moments of one run, one at a time and in the background. A failure is raised by a later call."""
 
-    def __init__(self, checkpoint: Checkpoint, identity: RunIdentity, placement: Placement) -> None:
-        self.checkpoint, self.identity, self._placement = checkpoint, identity, placement
-        self._backend = backend_of(checkpoint, placement.is_leader)
+    def __init__(self, checkpoint: Checkpoint, identity: RunIdentity, processes: Processes) -> None:
+        self.checkpoint, self.identity, self._processes = checkpoint, identity, processes
+        self._backend = backend_of(checkpoint, processes.is_leader)
         self._pending: Future[None] | None = None
 
     def find(self, state: State) -> Snapshot | None:
         """Claim the folder, and give its latest snapshot. One from another run is refused."""
         require_storable(by_name(state, "state"), "A checkpoint")
-        gather, directory = self._placement.gather, self.checkpoint.directory
-        if not all(gather(self._backend.claim())):
-            raise StateError(
-                f"Another run is using {directory}, and two would remove each other's checkpoints. "
-                "Give each run a folder of its own, or stop the other one."
+        processes, directory = self._processes, self.checkpoint.directory
+        if processes.highest([not self._backend.claim()])[0]:
+            processes.refuse(
+                StateError(
+                    f"Another run is using {directory}, and two would remove each other's checkpoints. "
+                    "Give each run a folder of its own, or stop the other one."
+                )
             )
         snapshot = self._backend.latest()
-        if len(set(gather(snapshot.info["step"] if snapshot else -1))) > 1:
-            raise StateError(
-                f"The processes see different checkpoints in {directory}. It must be shared by all."
+        step = snapshot.info["step"] if snapshot else -1
+        if sum(processes.highest([step, -step])):
+            processes.refuse(
+                StateError(
+                    f"The processes see different checkpoints in {directory}. It must be shared by all."
+                )
             )
         if snapshot:
             self._changes = self.identity.compare(snapshot, state, self.checkpoint.allow_changes)
         return snapshot
 
-    def restore(self, snapshot: Snapshot, fresh: State) -> Moment:
-        """The moment in the snapshot of `find`. `fresh` is the state that the run would have started from."""
+    def restore(self, snapshot: Snapshot, fresh: State) -> tuple[State, Moment, History]:
+        """What is in the snapshot of `find`. `fresh` is the state that the run would have started from."""
         info, arrays = snapshot.info, snapshot.arrays
         state = from_named(fresh, arrays, "state")
         if isinstance(state, TrainState):
@@ -70,29 +76,47 @@ class Resumer:
         steps, position = (
             (0, None) if self._changes.order else (info["steps_in_epoch"], self._position(arrays))
         )
-        history = decode(info["history"], arrays)
         callbacks = {name: decode(value, arrays) for name, value in info["callbacks"].items()}
-        return Moment(state, info["step"], info["epoch"], steps, position, history, callbacks)
+        return (
+            state,
+            Moment(info["step"], info["epoch"], steps, position, callbacks),
+            decode(info["history"], arrays),
+        )
 
-    def save(self, moment: Moment, totals: Totals | None, batch: Shapes) -> None:
-        """Start writing. The arrays of `moment.state` must not be donated afterwards."""
-        arrays = named_leaves(moment.state, "state") | named_leaves(totals, "totals")
+    def save(
+        self,
+        state: State,
+        moment: Moment,
+        totals: Totals | None,
+        batch: Shapes,
+        history: Callable[[], History | None],
+    ) -> None:
+        """Start writing, with no wait for the device. `history` is called later, and None from it calls this off."""
+        arrays = named_leaves(state, "state") | named_leaves(totals, "totals")
         if position := moment.position:
             # Buffered elements can outgrow the 100 MB that safetensors allows its metadata.
             text = json.dumps({"pass": position.pass_number, "feed": position.feed}).encode()
             arrays["position.json"] = np.frombuffer(text, np.uint8)
             arrays["position.buffer"] = np.frombuffer(position.buffer, np.uint8)
-        states = {name: state for name, state in moment.callbacks.items() if state is not None}
+        states = {name: each for name, each in moment.callbacks.items() if each is not None}
         info = {
             "step": moment.step,
             "epoch": moment.epoch,
             "steps_in_epoch": moment.steps_in_epoch,
-            "history": encode(moment.history, "history", arrays),
-            "callbacks": {name: encode(state, f"callbacks.{name}", arrays) for name, state in states.items()},
+            "callbacks": {name: encode(each, f"callbacks.{name}", arrays) for name, each in states.items()},
             "totals": signature_of(totals, "totals"),
-        } | self.identity.record(moment.state, batch)
+        } | self.identity.record(state, batch)
+
+        def complete(copies: dict[str, Array]) -> Snapshot | None:
+            found = history()
+            return (
+                None
+                if found is None
+                else Snapshot(info | {"history": encode(found, "history", copies)}, copies)
+            )
+
         self._finish()
-        self._pending = self._backend.save(Snapshot(info, arrays))
+        self._pending = self._backend.save(arrays, complete)
 
     def poll(self) -> None:
         """Raise if the last write has failed, without waiting for it."""
@@ -102,7 +126,7 @@ class Resumer:
     def wait(self) -> None:
         """Return, on every process, once the last checkpoint is on disk."""
         self._finish()
-        self._placement.gather(0)
+        self._processes.highest([0])
 
     def close(self) -> None:
         self._backend.close()

@@ -1,6 +1,7 @@
 """The epochs of one run: validation, callbacks, history and checkpoints around the steps."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,25 +10,28 @@ import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, StateError, UsageError
+from jaxflow.core.errors import ArgumentError, StateError
 from jaxflow.core.keys import Seed, seed_words
+from jaxflow.core.meshes import no_mesh, using_mesh
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.readers.feed import Feed
-from jaxflow.train.aliases import Figure, Logs, Params, Ranks, Shapes, State, StepInputs
+from jaxflow.train.aliases import Figure, Json, Logs, Params, PyTree, Ranks, Shapes, State, StepInputs
 from jaxflow.train.checkpoint.backend import Snapshot
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint
 from jaxflow.train.checkpoint.identity import Describe, RunIdentity
-from jaxflow.train.checkpoint.leaves import signature_difference, signature_of
 from jaxflow.train.hooks import Callback, Figures, Hooks
+from jaxflow.train.run.agreement import check_same_data, check_same_start
 from jaxflow.train.run.cursor import FeedCursor
 from jaxflow.train.run.interrupts import Interrupts
+from jaxflow.train.run.lending import Lender
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Plan, StepProgram
 from jaxflow.train.run.progress import Progress
-from jaxflow.train.run.resume import Moment, Resumer, saved_totals
+from jaxflow.train.run.resume import History, Moment, Resumer, saved_totals
 from jaxflow.train.run.stepper import Stepper
 from jaxflow.train.scoring.gaps import warn_of_nan_params
-from jaxflow.train.state import Run, TrainState
+from jaxflow.train.scoring.totals import Totals
+from jaxflow.train.state import DataPosition, Run, TrainState
 
 
 class Settings(NamedTuple):
@@ -54,6 +58,7 @@ class Validation(NamedTuple):
     run: Callable[["Training"], Logs] = lambda training: {}
     # Raises what can be foreseen, and gives the figures that `run` will, or None if only running tells.
     rehearse: Callable[["Training"], Ranks | None] = lambda training: {}
+    data: Dataset | None = None
 
 
 class Job(NamedTuple):
@@ -65,14 +70,24 @@ class Job(NamedTuple):
     params: Callable[[State], Params] | None = None  # the part of the state that an optimiser trains
     describe: Describe | None = None
     make_feed: Callable[..., object] = Feed
+    # Makes the first state from what `Training` is given. What nothing else holds is then not held twice.
+    start: Callable[[PyTree], State] = lambda state: state
+
+
+class _EndedEpoch(NamedTuple):
+    """An epoch whose steps have been dispatched, and whose figures have not been read."""
+
+    totals: Totals
+    hid_nan: jax.Array | None
+    steps: int
 
 
 class Training:
     """One call of `fit` or `loop`. It owns the epoch, the history, and the parts that do the rest."""
 
-    def __init__(self, job: Job, state: State, data: Dataset, settings: Settings) -> None:
+    def __init__(self, job: Job, given: PyTree, data: Dataset, settings: Settings) -> None:
         self.job, self.data = job, data
-        self.placement = Placement(settings.mesh, state)
+        self.placement = Placement(settings.mesh, given)
         self.is_leader = self.placement.is_leader
         self.epochs = integer(settings.epochs, "epochs", 0)
         self.steps_per_epoch = optional_count(settings.steps_per_epoch, "steps_per_epoch")
@@ -81,8 +96,25 @@ class Training:
         self.checkpoint = as_checkpoint(settings.checkpoint)
         self.progress = Progress(settings.verbose, self.is_leader)
         self.hooks = Hooks(settings.callbacks, self)
-        self.history: dict[str, list[Figure]] = {}
+        self.history: History = {}
+        self.looks_for_nan = True
+        self.resumer: Resumer | None = None
+        self._unread: _EndedEpoch | None = None
 
+        self.stepper = Stepper(
+            job.program, self.placement, self.hooks, "train", None, chunk=chunk, on_planned=self._rehearse
+        )
+        lender = Lender(self.stepper, self.placement)
+        self.lend_state, self.replace_state, self.reclaim_state = lender.lend, lender.replace, lender.reclaim
+        with no_mesh():
+            lender.start(lambda: job.start(given))
+            self._count_on(settings, given._position if isinstance(given, TrainState) else None)
+        devices, runs_on = self.placement.devices, self.steps_per_epoch is not None
+        self.cursor = FeedCursor(data, self.seed, chunk or MAX_STEPS, devices, runs_on, job.make_feed)
+
+    def _count_on(self, settings: Settings, position: DataPosition | None) -> None:
+        """Take the seed, the epoch and the step from the arguments, or else from the state."""
+        state = self.stepper.state
         carries_on = isinstance(state, TrainState)
         seed, epoch, step = jax.device_get((state.seed, state.epoch, state.step)) if carries_on else (0, 0, 0)
         self.seed = seed_number(seed if settings.seed is None else settings.seed)
@@ -90,48 +122,33 @@ class Training:
             epoch if settings.initial_epoch is None else settings.initial_epoch, "initial_epoch", 0
         )
         self.steps_before = self.saved_at = int(step)
-        unchanged = carries_on and (self.seed, self.epoch) == (seed_number(seed), epoch)
-        self.position = state._position if unchanged and self.steps_per_epoch else None
+        unchanged = (self.seed, self.epoch) == (seed_number(seed), epoch)
+        self.position = position if unchanged and self.steps_per_epoch else None
         if carries_on:
-            state = state.replace(seed=np.array(seed_words(self.seed)), epoch=np.int32(self.epoch))
-
-        state = self.placement.put(state)
-        self.stepper = Stepper(
-            job.program, self.placement, self.hooks, "train", state, chunk=chunk, on_planned=self._rehearse
-        )
-        self.looks_for_nan = True
-        mesh, runs_on = self.placement.mesh, self.steps_per_epoch is not None
-        self.cursor = FeedCursor(data, self.seed, chunk or MAX_STEPS, mesh, runs_on, job.make_feed)
-        self.resumer: Resumer | None = None
+            seed, epoch = self.placement.put((np.array(seed_words(self.seed)), np.int32(self.epoch)))
+            self.stepper.state = state.replace(seed=seed, epoch=epoch)
 
     @property
     def step(self) -> int:
         return self.steps_before + self.stepper.steps
 
-    def copy_state(self) -> State:
-        return self.placement.put(self.stepper.state)
-
-    def replace_state(self, state: State) -> None:
-        current = self.stepper.state
-        if jax.tree.structure(state) != jax.tree.structure(current):
-            raise UsageError(f"A hook may return None or a changed state, not {jax.tree.structure(state)}.")
-        state = self.placement.put(state, like=current)
-        if difference := signature_difference(signature_of(current, "state"), signature_of(state, "state")):
-            raise UsageError(f"A hook must keep the shapes and dtypes of the state: {difference}")
-        self.stepper.state = state
-
     def run(self) -> Run:
         stepper = self.stepper
-        with contextlib.ExitStack() as stack:
+        with self.placement.processes.failing_together(), no_mesh(), contextlib.ExitStack() as stack:
             stack.callback(self.cursor.close)
             stack.callback(self.progress.close)
-            snapshot = None
-            if self.checkpoint is not None and (describe := self.job.describe):
-                identity = RunIdentity(stepper.state, self.data, self.seed, self.steps_per_epoch, describe)
-                self.resumer = Resumer(self.checkpoint, identity, self.placement)
+            snapshot = identity = None
+            if self.checkpoint is not None and self.job.describe:
+                identity = RunIdentity(
+                    stepper.state, self.data, self.seed, self.steps_per_epoch, self._describe
+                )
+            self._check_same_run(identity and identity.pipeline)
+            if self.checkpoint and identity:
+                self.resumer = Resumer(self.checkpoint, identity, self.placement.processes)
                 stack.callback(self.resumer.close)
                 snapshot = self.resumer.find(stepper.state)
-                self.interrupts = stack.enter_context(contextlib.closing(Interrupts()))
+                self.interrupts = Interrupts(self.placement.processes)
+                stack.callback(self.interrupts.close)
             stack.enter_context(self.hooks)
             self.hooks.call("on_train_begin", {})
             stepper.inputs = self._step_inputs()
@@ -144,43 +161,65 @@ class Training:
                 pass
             if self.resumer:
                 self.resumer.wait()
-                self.check_signals()
+                self.check_signals(wait=True)
             self.hooks.call("on_train_end", {name: values[-1] for name, values in self.history.items()})
             self.position = self.cursor.position() if self.cursor.runs_on else None
-        state = stepper.state
+            self.reclaim_state()
+        state = self.placement.for_caller(stepper.state)
         if isinstance(state, TrainState):
             state = state.replace(_position=self.position)
         return Run(state, self.history, self.seed)
 
-    def check_signals(self) -> None:
+    def check_signals(self, wait: bool = False) -> None:
         """If any process has been told to stop, save and leave."""
-        if self.resumer is None:
-            return
-        if self.placement.shared:
+        if self.resumer and (number := self.interrupts.agreed(wait or self.hooks.wants_steps("train"))):
+            self._catch_up()
             self.stepper.wait()
-        if number := max(self.placement.gather(self.interrupts.received)):
             self._save_steps()
             self.resumer.wait()
             self.progress.close()
             self.progress.say(f"Stopped at step {self.step}; the same call resumes from {self.checkpoint}")
             self.interrupts.leave(number)
 
+    def _check_same_run(self, pipeline: Json) -> None:
+        processes, validation_data = self.placement.processes, self.job.validation.data
+        settings = {
+            "seed": self.seed,
+            "epochs": self.epochs,
+            "initial_epoch": self.epoch,
+            "steps_per_epoch": self.steps_per_epoch,
+            "steps_per_execution": self.stepper.chunk,
+            "use of validation": self.job.validation != Validation(),
+            "use of batch hooks": [self.hooks.wants_steps("train"), self.hooks.wants_steps("test")],
+            "use of TerminateOnNaN": self.hooks.halts,
+            "use of a checkpoint": self.checkpoint is not None,
+            "every_steps": self.checkpoint and self.checkpoint.every_steps,
+        }
+        check_same_start(processes, settings, self.stepper.state, "state")
+        check_same_data(processes, self.data, "the data", pipeline)
+        if validation_data is not None:
+            check_same_data(processes, validation_data, "validation_data")
+
+    def _describe(self, state: Shapes, batch: Shapes) -> Json:
+        with self.placement.tracing():
+            return self.job.describe and self.job.describe(state, batch)
+
     def _step_inputs(self) -> StepInputs:
         return self.placement.put(self.job.step_inputs(self.seed, self.epoch))
 
     def _resume(self, resumer: Resumer, snapshot: Snapshot) -> None:
         stepper = self.stepper
-        moment = resumer.restore(snapshot, stepper.state)
-        stepper.state = self.placement.put(moment.state, like=stepper.state)
-        self.epoch, self.history = moment.epoch, moment.history
-        self.position = moment.position or self.position
-        for name, callback in self.hooks.named().items():
-            if name in moment.callbacks:
-                callback.set_state(moment.callbacks[name])
+        state, moment, self.history = resumer.restore(snapshot, stepper.state)
+        self.replace_state(state)
+        del state
+        self.reclaim_state()
+        self.epoch, self.position = moment.epoch, moment.position or self.position
+        self.hooks.set_states(moment.callbacks)
         # An epoch that is already longer than a new steps_per_epoch is counted afresh from here.
         if 0 < moment.steps_in_epoch <= (self.steps_per_epoch or moment.steps_in_epoch):
             batch = resumer.identity.batch
-            empty = stepper.prepare(self._first_batch() if batch is None else batch).totals
+            with self.placement.tracing():
+                empty = stepper.prepare(self._first_batch() if batch is None else batch).totals
             stepper.begin_epoch(self.placement.put(saved_totals(snapshot, empty)), moment.steps_in_epoch)
         self.steps_before, self.saved_at = moment.step - stepper.steps, moment.step
         self.progress.say(f"Resuming from {snapshot.source}")
@@ -215,8 +254,11 @@ class Training:
                 self.cursor.start(epoch)
             self.hooks.call("on_epoch_begin", epoch, {})
         stepper.inputs = self._step_inputs()
-        self.progress.begin(f"epoch {epoch + 1}/{self.epochs}", self.total)
-        stepper.run(self.cursor, self.steps_per_epoch, self.progress, self._between_chunks)
+        if self._unread is None:
+            self._show_epoch()
+        with self.placement.tracing():
+            stepper.run(self.cursor, self.steps_per_epoch, self.progress, self._between_chunks)
+        self._catch_up()
         cut_short = stepper.diverged or self.hooks.stopped
         ran_out = not cut_short and stepper.steps < (self.steps_per_epoch or 1)
         if ran_out:
@@ -232,28 +274,54 @@ class Training:
                 callback._on_divergence()
         elif cut_short:
             self._save_steps()  # so that a later call finishes this epoch
-        self._end_epoch()
+        self._end_epoch(is_last=cut_short or ran_out or epoch + 1 == self.epochs)
         if self.resumer and not cut_short:
             self._save(self.resumer)
         return not ran_out
 
-    def _end_epoch(self) -> None:
+    def _show_epoch(self) -> None:
+        self.progress.begin(f"epoch {self.epoch + 1}/{self.epochs}", self.total)
+
+    def _end_epoch(self, is_last: bool) -> None:
         stepper = self.stepper
-        logs = self.job.program.result(stepper.totals)
-        self._look_for_nan(logs)
-        logs |= {f"val_{name}": value for name, value in self._validate().items()}
+        ended = _EndedEpoch(stepper.totals, stepper.hid_nan, stepper.steps)
+        # If nothing acts on the figures, they are read once the device has the next epoch's first steps.
+        is_watched = is_last or self.job.validation != Validation() or self.hooks.wants_epochs()
+        if is_watched:
+            logs = self._read(ended, is_last)
+            logs |= {f"val_{name}": value for name, value in self._validate().items()}
         if isinstance(stepper.state, TrainState):
             stepper.state = stepper.state.replace(epoch=self.placement.put(np.int32(self.epoch + 1)))
-        self.progress.end(stepper.steps, logs)
-        self.hooks.call("on_epoch_end", self.epoch, logs)
-        for name, value in logs.items():
-            self.history.setdefault(name, []).append(_plain(value))
+        if is_watched:
+            self.progress.end(stepper.steps, logs)
+            self.hooks.call("on_epoch_end", self.epoch, logs)
+            self.history = _extended(self.history, logs)
+        else:
+            self._unread = ended
         self.epoch, self.steps_before = self.epoch + 1, self.step
         stepper.begin_epoch()
 
+    def _catch_up(self) -> None:
+        """Read the figures of the epoch before this one, if that was put off."""
+        ended, self._unread = self._unread, None
+        if ended is not None:
+            logs = self._read(ended, is_last=False)
+            self.progress.end(ended.steps, logs)
+            self.history = _extended(self.history, logs)
+            self._show_epoch()
+
+    def _read(self, ended: _EndedEpoch, is_last: bool) -> Logs:
+        logs = self.job.program.result(ended.totals)
+        # NaN parameters show in the next step's loss, but not why; and the last step has no next.
+        if self.job.params is not None and self.looks_for_nan:  # noqa: SIM102
+            if jax.device_get(ended.hid_nan) or (is_last and np.isfinite(logs["loss"]).all()):
+                self.looks_for_nan = not warn_of_nan_params(self.job.params(self.stepper.state))
+        return logs
+
     def _validate(self) -> Logs:
         try:
-            return self.job.validation.run(self)
+            with using_mesh(self.placement.callers_mesh):
+                return self.job.validation.run(self)
         except Exception:
             # The epoch's steps are sound, so keep them. Saving needs every process, and others may not fail.
             if self.resumer and not self.placement.shared and not self.hooks.stopped:
@@ -261,15 +329,10 @@ class Training:
                 self.resumer.wait()
             raise
 
-    def _look_for_nan(self, logs: Logs) -> None:
-        """NaN parameters show in the next step's loss, but not why; and the last step has no next."""
-        if self.job.params is None or not self.looks_for_nan:
-            return
-        is_last = self.epoch + 1 == self.epochs or self.hooks.stopped
-        if jax.device_get(self.stepper.hid_nan) or (is_last and np.isfinite(logs["loss"]).all()):
-            self.looks_for_nan = not warn_of_nan_params(self.job.params(self.stepper.state))
-
     def _between_chunks(self) -> int | None:
+        self.reclaim_state()
+        if self.stepper.steps:
+            self._catch_up()
         if self.resumer is None:
             return None
         self.resumer.poll()
@@ -281,21 +344,27 @@ class Training:
 
     def _save_steps(self) -> None:
         """Save in the middle of an epoch, if there is anything new and sound to save."""
-        if self.resumer and self.step != self.saved_at:
-            self.stepper.wait()
-            if not self.stepper.diverged and self.stepper.steps:
-                self._save(self.resumer)
+        if self.resumer and self.step != self.saved_at and self.stepper.steps and not self.stepper.diverged:
+            self._save(self.resumer)
 
     def _save(self, resumer: Resumer) -> None:
-        """Take a copy of everything now, to be written while training goes on."""
-        stepper, state = self.stepper, self.copy_state()
-        if stepper.totals is not None:
-            stepper.program.result(stepper.totals)  # raises if a step met bad data
-        callbacks = {name: callback.get_state() for name, callback in self.hooks.named().items()}
+        """Queue a copy of everything, to be written while training goes on."""
+        stepper = self.stepper
         position = self.cursor.position(bytearray()) if stepper.steps or self.cursor.runs_on else None
-        moment = Moment(state, self.step, self.epoch, stepper.steps, position, self.history, callbacks)
-        resumer.save(moment, stepper.totals, stepper.batch)
+        moment = Moment(self.step, self.epoch, stepper.steps, position, self.hooks.get_states())
+        history = functools.partial(self._sound_history, self.history, self._unread, stepper.totals)
+        resumer.save(stepper.state, moment, stepper.totals, stepper.batch, history)
         self.saved_at = self.step
+
+    def _sound_history(
+        self, history: History, unread: _EndedEpoch | None, totals: Totals | None
+    ) -> History | None:
+        """For the writer's thread, which can wait for the device. Bad data raises, and divergence gives None."""
+        if totals is not None:
+            self.job.program.result(totals)
+            if self.hooks.halts and jax.device_get(totals.diverged):
+                return None
+        return history if unread is None else _extended(history, self.job.program.result(unread.totals))
 
 
 def optional_count(value: int | None, name: str) -> int | None:
@@ -314,6 +383,10 @@ def steps_in(data: Dataset, caller: str, limit: str) -> int | None:
 def seed_number(seed: Seed) -> int:
     high, low = seed_words(seed)
     return int(high) << 32 | int(low)
+
+
+def _extended(history: History, logs: Logs) -> History:
+    return history | {name: [*history.get(name, ()), _plain(value)] for name, value in logs.items()}
 
 
 def _plain(value: Figure) -> Figure:
