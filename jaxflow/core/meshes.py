@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, new_jaxpr_eqn
 from jax.extend.core.primitives import copy_p
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
@@ -55,12 +54,7 @@ def is_split(array: Array) -> bool:
 
 def chosen_sharding(leaf: Array) -> Sharding | None:
     """Where somebody has put an array, or means to put one of this `ShapeDtypeStruct`."""
-    sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
-    if sharding is None or isinstance(sharding, NamedSharding) or not is_offloaded(sharding):
-        return sharding
-    # JAX keeps track of the kind of memory only on a mesh.
-    mesh = Mesh(np.array(list(sharding.device_set)), ("data",))
-    return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
+    return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
 def names_axes(sharding: Sharding | None) -> bool:
@@ -74,6 +68,11 @@ def is_offloaded(sharding: Sharding | None) -> bool:
     JAX 0.12's `device_put` cannot copy one that a CPU program has made, but another program can.
     """
     return sharding is not None and sharding.memory_kind not in (None, "device")
+
+
+@jax.jit
+def in_device_memory(array: jax.Array) -> jax.Array:
+    return jax.device_put(array, jax.memory.Space.Device)
 
 
 def _whole(array: Array) -> NamedSharding:

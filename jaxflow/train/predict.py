@@ -16,6 +16,7 @@ from jaxflow.core.meshes import (
     automatic,
     chosen_sharding,
     context_mesh,
+    in_device_memory,
     is_offloaded,
     names_axes,
     no_mesh,
@@ -99,7 +100,7 @@ def _placed(tree: PyTree, mesh: Mesh | None) -> PyTree:
     def place(leaf: Array) -> Array:
         if chosen_sharding(leaf) is None:
             return leaf
-        leaf = _in_device_memory(leaf) if is_offloaded(leaf.sharding) else leaf
+        leaf = in_device_memory(leaf) if is_offloaded(leaf.sharding) else leaf
         if mesh is None:
             return whole(leaf)
         if mesh.is_multi_process and leaf.is_fully_addressable:
@@ -108,11 +109,6 @@ def _placed(tree: PyTree, mesh: Mesh | None) -> PyTree:
         return jax.device_put(leaf, NamedSharding(mesh, spec))
 
     return jax.tree.map(place, tree)
-
-
-@jax.jit
-def _in_device_memory(leaf: jax.Array) -> jax.Array:
-    return jax.device_put(leaf, jax.memory.Space.Device)
 
 
 def _agreed(batches: Iterator[Batch], processes: Processes) -> Iterator[Batch]:

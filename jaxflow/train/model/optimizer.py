@@ -12,8 +12,8 @@ from optax import OptState, Params, Updates
 
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import UsageError
-from jaxflow.core.meshes import chosen_sharding, is_offloaded
-from jaxflow.train.aliases import Array
+from jaxflow.core.meshes import chosen_sharding, in_device_memory, is_offloaded
+from jaxflow.train.aliases import Array, KeyPath
 from jaxflow.train.model.gradient import Gradient, LossOfParams, ascent
 from jaxflow.train.trees import nodes_of
 
@@ -48,7 +48,22 @@ class Optimizer:
         return found
 
     def init(self, params: Params) -> OptState:
-        params = jax.tree.map(_fit_for_zeros_like, params)
+        """The first state. What it holds for a parameter in the host's memory is there too."""
+        leaves = [] if is_traced(params) else jax.tree.leaves_with_path(params)
+        offloaded = {path: leaf for path, leaf in leaves if is_offloaded(chosen_sharding(leaf))}
+        if not offloaded:
+            return self._init(params)
+
+        def offload(path: KeyPath, leaf: Array) -> Array:
+            owners = (offloaded.get(path[start:]) for start in range(len(path) + 1))
+            owner = next((each for each in owners if each is not None and each.shape == leaf.shape), None)
+            return leaf if owner is None else jax.device_put(leaf, owner.sharding)
+
+        # JAX's zeros_like fails on such a parameter.
+        near = jax.tree.map_with_path(lambda path, x: in_device_memory(x) if path in offloaded else x, params)
+        return jax.tree.map_with_path(offload, self._init(near))
+
+    def _init(self, params: Params) -> OptState:
         if self._looks_ahead:
             inner = self._optax.init(optax.LookaheadParams.init_synced(params))
             _check_supported(inner.fast_state)
@@ -162,12 +177,6 @@ def _schedule_free_point(state: OptState, params: Params) -> Params:
             "schedule_free is inside a wrapper that rearranges the parameters, so the point at which to "
             "score the model cannot be found. Put that wrapper inside schedule_free."
         ) from error
-
-
-def _fit_for_zeros_like(param: Array) -> Array:
-    """`zeros_like` fails on an array in the host's memory, unless it is on a mesh."""
-    sharding = None if is_traced(param) else chosen_sharding(param)
-    return jax.device_put(param, sharding) if is_offloaded(sharding) else param
 
 
 def _check_supported(state: OptState) -> None:

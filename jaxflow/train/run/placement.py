@@ -103,7 +103,7 @@ class Placement:
         """Where the run keeps an array that comes as `leaf` does."""
         own = chosen_sharding(leaf)
         if self.mesh is None:
-            return self.default
+            return own if is_offloaded(own) else self.default
         spec = PartitionSpec()
         if isinstance(own, NamedSharding) and not own.is_fully_replicated:
             if own.mesh.shape != self.mesh.shape:
