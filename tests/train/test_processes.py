@@ -14,17 +14,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.train.cases import assert_close
+import jaxflow as jf
+from tests.train.cases import assert_close, blobs
 
 pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def started(*arguments):
-    command = [sys.executable, "-m", "tests.train.worker", *map(str, arguments)]
+def started(*arguments, script="worker", stderr=None):
+    command = [sys.executable, "-m", f"tests.train.{script}", *map(str, arguments)]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     root = Path(__file__).parents[2]
-    with subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=root, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True
+    ) as process:
         try:
             yield process
         finally:
@@ -75,15 +78,17 @@ def test_sigterm_saves_every_step_taken(unbroken, tmp_path):
         assert printed("result", process.communicate(timeout=300)[0]) == [unbroken]
 
 
-def run_together(count, folder, source, stop_at=0):
+@contextlib.contextmanager
+def started_together(count, *arguments, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with contextlib.ExitStack() as stack:
-        processes = [
-            stack.enter_context(started("shared", folder, source, stop_at, port, count, n))
-            for n in range(count)
-        ]
+        yield [stack.enter_context(started(*arguments, port, count, n, **options)) for n in range(count)]
+
+
+def run_together(count, folder, source, stop_at=0):
+    with started_together(count, "shared", folder, source, stop_at) as processes:
         return [process.communicate(timeout=300)[0] for process in processes]
 
 
@@ -106,3 +111,79 @@ def test_each_process_reads_only_its_share(tmp_path):
     assert [len(rows) for rows in reads] == [sampled + 64] * 2
     assert sorted(reads[0][sampled:] + reads[1][sampled:]) == sorted(printed("read", alone)[sampled:])
     assert_close(printed("result", outputs[1]), printed("result", alone))
+
+
+def launch(count, part, folder):
+    """For each process of peers.py, what it found, its other output and its exit status."""
+    with started_together(count, part, folder, script="peers", stderr=subprocess.STDOUT) as processes:
+        # JAX alone would wait for 300 seconds after a failure.
+        outputs = [process.communicate(timeout=200)[0] for process in processes]
+    return [
+        (dict(printed("found", output)), output, process.returncode)
+        for output, process in zip(outputs, processes, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("three")
+    return folder, launch(3, "agreeing", folder)
+
+
+def found_by_all(processes, name):
+    for found, output, _ in processes:
+        assert name in found, output
+    first, *others = (found[name] for found, _, _ in processes)
+    assert others == [first] * len(others)
+    return first
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("weights", "['w'] has other values in each"),
+        ("evaluated weights", "with the same seed in every process"),
+        ("shapes", "build the same model"),
+        ("seed", "Processes 0 and 2 disagree: seed is 0 in one and 1 in the other"),
+        ("epochs", "the same epochs"),
+        ("shard", "with no shard()"),
+        ("arrays", "the data differs"),
+        ("shuffle", "the data differs"),
+        ("host records", "the data differs"),
+        ("validation", "validation_data differs"),
+        ("predicted inputs", "different inputs"),
+    ],
+)
+def test_processes_that_disagree_are_all_refused(three, case, words):
+    assert words in found_by_all(three[1], case)
+
+
+def test_weights_that_span_processes_predict_save_and_load(three):
+    folder, processes = three
+    alone = found_by_all(processes, "alone")
+    for name in ("replicated", "split", "loaded", "resumed"):
+        assert_close(found_by_all(processes, name), alone)
+    assert found_by_all(processes, "shards") == [[4, 1]] * 3
+    assert_close(jf.load(folder / "model.jf")(blobs(24)[0]).tolist(), alone)
+
+
+def test_a_bad_record_ends_three_processes(three):
+    check_failure(three[1])
+
+
+def test_a_bad_record_ends_two_processes(tmp_path):
+    check_failure(launch(2, "failing", tmp_path))
+
+
+def check_failure(processes):
+    assert [status for _, _, status in processes].count(0) == 0
+    (named,) = [output for _, output, _ in processes if "a torn record" in output]
+    assert "record 21" in named
+
+
+def test_jaxs_preemption_service_outlives_a_run_and_no_dispatch_is_drained(tmp_path):
+    processes = launch(2, "preempted", tmp_path)
+    assert found_by_all(processes, "waits in a short run") == found_by_all(processes, "waits in a long run")
+    assert 0 < found_by_all(processes, "stopped at") == last_saved(tmp_path / "endless")
+    assert found_by_all(processes, "service was told")
+    assert [status for _, _, status in processes] == [0, 0]

@@ -39,8 +39,7 @@ def long_run(folder):
     )
 
 
-def shared_run(folder, source, stop_at, port, count, index):
-    """One of `count` processes. The last is sent SIGTERM after step `stop_at`."""
+def join(port, count, index):
     if int(count) > 1:
         jax.distributed.initialize(
             f"127.0.0.1:{port}",
@@ -49,6 +48,11 @@ def shared_run(folder, source, stop_at, port, count, index):
             cluster_detection_method="deactivate",
             coordinator_bind_address=f"127.0.0.1:{port}",
         )
+
+
+def shared_run(folder, source, stop_at, port, count, index):
+    """One of `count` processes. The last is sent SIGTERM after step `stop_at`."""
+    join(port, count, index)
     import jaxflow as jf
     from tests.train import cases
 
