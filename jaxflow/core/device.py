@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.aliases import Array
+from jaxflow.core.aliases import Array, Element
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.spec import field_name, is_numeric, spec_of
 
@@ -44,16 +44,22 @@ def on_default_device(array: Array, force: bool = False) -> jax.Array:
         return jax.device_put(array)
     if not (force if array.committed else array.devices() != {default_device()}):
         return array
-    if not (array.is_fully_addressable or array.is_fully_replicated):
-        raise UsageError(
-            f"An array of {spec_of(array)} that a dataset needs in this process is split over several.\n"
-            "    give each process the whole of it, or read the dataset by fit(mesh=) or iterate(sharding=)"
-        )
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         data = on_default_device(jax.random.key_data(array), force)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     # By way of the host, since a copy between devices would be bound to its device.
-    return jax.device_put(jax.device_get(array))
+    return jax.device_put(to_host(array))
+
+
+def to_host(tree: Element) -> Element:
+    """A dataset's arrays as NumPy's, without the help of other processes: a reading thread cannot ask for it."""
+    for array in jax.tree.leaves(tree):
+        if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+            raise UsageError(
+                f"An array of {spec_of(array)} is split over several processes, but a stage that runs in Python "
+                "needs it in each.\n    give each process the whole of it, or leave out the host stages"
+            )
+    return jax.device_get(tree)
 
 
 def narrow(value: Any, place: str) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.meshes import on_one_mesh
 from jaxflow.core.pools import ExecutorChoice, Pool
 
 
@@ -59,7 +60,9 @@ class Engine:
 
     def write(self, tree: Any, values: Any, start: Any) -> Any:
         """`tree` with `values` from row `start` on, where they must fit. The host writes in place."""
-        return jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 0), tree, values)
+        return jax.tree.map(
+            lambda a, b: jax.lax.dynamic_update_slice_in_dim(*on_one_mesh(a, b), start, 0), tree, values
+        )
 
     def scatter(self, tree: Any, values: Any, rows: Any, keep: Any) -> Any:
         """A copy of `tree` with `values[i]` at row `rows[i]` wherever `keep[i]`."""

@@ -84,6 +84,14 @@ def unsplit(tree: Element) -> Element:
     return jax.tree.map(lambda x: jax.sharding.reshard(x, _whole(x)) if is_split(x) else x, tree)
 
 
+def on_one_mesh(*arrays: Array) -> list[Array]:
+    """These whole arrays, for an operation that minds if the type of one names a mesh and another's does not."""
+    named = [array for array in arrays if not jax.typeof(array).sharding.mesh.empty]
+    if len(named) in (0, len(arrays)):
+        return list(arrays)
+    return [jax.sharding.reshard(array, _whole(named[0])) for array in arrays]
+
+
 def take(array: Array, rows: Array) -> Array:
     """These rows of an array, clamped to those that exist. Of a split array, only they are made whole."""
     gather = functools.partial(jnp.take, axis=0, mode="clip")

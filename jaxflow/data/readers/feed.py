@@ -103,15 +103,14 @@ class Feeder:
         if chunk.start.on_host:
             return chunk.payload
         structure = self._remembered("structure", lambda: jax.tree.structure(weakly(self._stage)))
-        shared = self._remembered(("arrays", self._where), lambda: self._put_whole(self._arrays()))
+        shared = self._remembered(
+            ("arrays", self._where), lambda: self._put_whole(resident_leaves(self._stage))
+        )
         own, edges = self._put_whole(chunk.payload), itertools.accumulate(count for _, count in chunk.runs)
         return [
             Segment(Batches(shared, own, structure, variant, self._sharding), stop - count, stop)
             for (variant, count), stop in zip(chunk.runs, edges, strict=True)
         ]
-
-    def _arrays(self) -> list[Array]:
-        return jax.tree.leaves(self._stage) if self._place else resident_leaves(self._stage)
 
     def _most(self, cost: Callable[[], Cost]) -> int:
         if self._settings.eager:

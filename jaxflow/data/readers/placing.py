@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.aliases import Array
 from jaxflow.core.device import on_default_device
-from jaxflow.core.meshes import automatic
+from jaxflow.core.meshes import automatic, is_split
 from jaxflow.data.functions.deferred import OwnRows
 
 # A sharding says how a batch is split, and its mesh has automatic axes.
@@ -48,7 +48,8 @@ def own_rows(place: Place) -> OwnRows:
     """If other processes hold some of a batch's rows, a function from its size to those that this one holds."""
     if not isinstance(place, NamedSharding) or place.is_fully_addressable:
         return None
-    return functools.partial(_rows_held, place) if place.spec and place.spec[0] else None
+    rows, size = functools.partial(_rows_held, place), place.mesh.size
+    return rows if len(rows(size)) < size else None
 
 
 @functools.lru_cache(256)
@@ -93,7 +94,7 @@ def put_whole(array: Array, place: Place) -> jax.Array:
     if spans_processes and array.is_fully_replicated:
         array, spans_processes = array.addressable_data(0), False
     if not isinstance(place, NamedSharding):
-        return jax.device_put(array, place)
+        return jax.device_put(on_default_device(array, force=True) if is_split(array) else array, place)
     sharding = sharding_of_whole(array, place)
     if sharding.is_fully_addressable or spans_processes:
         return jax.device_put(array, sharding)

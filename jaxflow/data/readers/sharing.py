@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 
 from jaxflow.data.functions.deferred import Deferred, deferred
@@ -11,9 +12,10 @@ from jaxflow.data.protocol.stage import Stage, walk
 
 def unshared(stage: Stage, raw: Deferred | None = None) -> dict[Stage, str]:
     """The stages that every process runs on all records, as it does those before them, and why."""
-    if not stage.traits.host_reason:
+    if not stage.traits.host_reason or not stage.extent.length:
         return {}
-    raw = raw or deferred(stage, own_rows=lambda size: np.arange(0))
+    # With no mesh at hand, this much is sure: a size that the processes do not divide is whole in each.
+    raw = raw or deferred(stage, own_rows=lambda size: np.arange(size if size % jax.process_count() else 0))
     ordering = {
         each: "it reads records to learn which come next"
         for each in walk(stage)

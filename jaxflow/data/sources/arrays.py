@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
 from jaxflow.core.arguments import integer
-from jaxflow.core.device import is_traced, narrow
+from jaxflow.core.device import is_traced, narrow, to_host
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.fusion import unfused_on_cpu
@@ -118,7 +118,7 @@ class Slices(RowSource):
         return jax.tree.map(row_of, self.arrays)
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        return engine.take(jax.device_get(self.arrays), addresses)
+        return engine.take(to_host(self.arrays), addresses)
 
 
 @pytree
@@ -145,5 +145,5 @@ class Constant(RowSource):
         return unsplit(self.element)
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        element = jax.device_get(self.element)
+        element = to_host(self.element)
         return jax.tree.map(lambda array: np.broadcast_to(array, (len(addresses), *array.shape)), element)

@@ -22,7 +22,7 @@ from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.stages.batch import Stack
 
 _NARROWEST = 8
-_SAMPLE = 64
+_SAMPLES = 4, 64  # how many elements to look at, first and at most
 
 
 class Padding:
@@ -35,17 +35,8 @@ class Padding:
         self.widths = [_leading(shape) for shape in self._per_leaf(shapes, "padded_shapes")]
         self.values = self._per_leaf(values, "padding_values")
         self.varies = [spec.shape[:1] == (None,) for spec in self.specs]
-        if (
-            not any(self.varies)
-            and parent.shapes.guessed
-            and (sample := first_block(parent, _SAMPLE)) is not None
-        ):
-            self.varies = [
-                is_itemised(c) and bool(s.shape)
-                for c, s in zip(jax.tree.leaves(sample), self.specs, strict=True)
-            ]
         if not any(self.varies):
-            self.varies = [bool(spec.shape) for spec in self.specs]
+            self.varies = _likely_sequences(parent, self.specs)
         if not isinstance(shapes, int):
             self.varies = [
                 v or w not in (None, *s.shape[:1])
@@ -117,6 +108,20 @@ class Padding:
         data = np.full((len(rows), width, *steps.shape[1:]), value, steps.dtype)
         data[np.arange(width) < lengths[:, None]] = steps
         return data, lengths
+
+
+def _likely_sequences(parent: Stage, specs: list[Spec]) -> list[bool]:
+    """Where no spec says that a leaf varies: those that are seen to, or else all that have an axis."""
+    has_axis = [bool(spec.shape) for spec in specs]
+    seen = has_axis
+    for count in _SAMPLES if parent.shapes.guessed and sum(has_axis) > 1 else ():
+        if (sample := first_block(parent, count)) is not None:
+            seen = [
+                axis and is_itemised(c) for axis, c in zip(has_axis, jax.tree.leaves(sample), strict=True)
+            ]
+        if seen == has_axis:
+            break
+    return seen if any(seen) else has_axis
 
 
 def _width_for(longest: int) -> int:
