@@ -132,7 +132,6 @@ class Linked:
         program, constants = one.function.program(structure.unflatten(given))
         if None not in program.sources and len(values) not in program.sources:
             return program.assemble([], values)
-        one.function.traces.compiled_for.note(program.inputs)
         inputs, words = (tuple(value.slot for value in each) for each in (values, key))
         self._calls.append(_Call(_Compiled(program), inputs, words, rows[0] if rows else None))
         needed = (slot for slot, used in zip(inputs, program.used, strict=False) if used)

@@ -84,6 +84,10 @@ class Tiles:
                 f"{linked.keys[slot].label} returns its key, which a host pipeline cannot hold.\n"
                 "    return jax.random.key_data(key), and call wrap_key_data where it is used"
             )
+        if linked.functions:
+            linked.functions[0].traces.compiled_for.note(
+                tuple(linked.specs[slot] for slot in sorted(linked.read))
+            )
         self.linked, self.size, self._columns = linked, len(columns[0]), columns
         self._inputs = [
             self._input(slot, path) if slot in linked.read else None for slot, path in enumerate(paths)
