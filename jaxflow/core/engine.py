@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflow.core.aliases import Block
+from jaxflow.core.block_cache import BlockCache
+from jaxflow.core.columns import Column
 from jaxflow.core.meshes import on_one_mesh
 from jaxflow.core.pools import ExecutorChoice, Pool
 
@@ -81,6 +84,9 @@ class HostEngine(Engine):
 
     on_host = True
     xp = np  # type: ignore[assignment]
+    blocks: BlockCache | None = (
+        None  # An engine that has threads keeps lazy columns' blocks, and loads ahead.
+    )
 
     def __init__(
         self,
@@ -95,6 +101,9 @@ class HostEngine(Engine):
         self.peeks = peeks  # a generator keeps what it gives, for the next reader
         self.on_demand = on_demand  # nothing is to be taken from a generator before it is asked for
         self._pieces: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def read(self, column: Column, rows: np.ndarray) -> Block:
+        return column.read(rows) if self.blocks is None else self.blocks.read(column, rows)
 
     def rows_within_budget(self, rows: int, size: int) -> int:
         """How many rows to take at once, where `rows` of them took `size` bytes."""

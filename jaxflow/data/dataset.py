@@ -33,6 +33,7 @@ from jaxflow.data.sources.generator import from_generator
 from jaxflow.data.sources.records import from_source
 from jaxflow.data.stages import lengths
 from jaxflow.data.stages.batch import batched
+from jaxflow.data.stages.block_shuffle import block_shuffled
 from jaxflow.data.stages.bucket_by_sequence_length import bucketed
 from jaxflow.data.stages.cache import cached
 from jaxflow.data.stages.concatenate import concatenated
@@ -266,6 +267,31 @@ class Dataset:
         """A random permutation of each pass. Only a stream uses `buffer_size`, and it must be given one."""
         return self._then(
             shuffled(self._stage, self._settings, buffer_size, seed, bool(reshuffle_each_iteration))
+        )
+
+    def block_shuffle(
+        self,
+        buffer_size: int,
+        block_size: int | None = None,
+        *,
+        lanes: int = 1,
+        batch_size: int | None = None,
+        seed: Seed | None = None,
+        reshuffle_each_iteration: bool = True,
+    ) -> "Dataset":
+        """A permutation of each pass that keeps reads local: blocks in random order, then each `buffer_size` rows.
+
+        The blocks are the source's own, such as Parquet's row groups, unless `block_size` gives their rows.
+        With `lanes` and the global `batch_size`, each batch takes an equal run of rows from lanes that have
+        different blocks, so any number of processes that divides `lanes` fetches each block once.
+
+        >>> rows = jf.Dataset.range(8).block_shuffle(4, block_size=4).batch(4)
+        >>> sorted(sorted(batch.tolist()) for batch in rows.iterate())
+        [[0, 1, 2, 3], [4, 5, 6, 7]]
+        """
+        sizes = buffer_size, block_size, lanes, batch_size
+        return self._then(
+            block_shuffled(self._stage, self._settings, *sizes, seed, bool(reshuffle_each_iteration))
         )
 
     def repeat(self, count: int | None = None) -> "Dataset":

@@ -135,6 +135,10 @@ TABLE = {
     ),
     "shuffle buffer": Row(lambda s: stream(s(10)).shuffle(4), TEN, U, ordered=False),
     "shuffle batches": Row(lambda s: s(10).batch(4).shuffle(), batches(TEN, 4), ordered=False),
+    "block_shuffle": Row(lambda s: s(10).block_shuffle(4, 3), TEN, ordered=False),
+    "block_shuffle lanes": Row(
+        lambda s: s(10).repeat(2).block_shuffle(6, 3, lanes=2, batch_size=4), TEN * 2, ordered=False
+    ),
     "repeat": Row(lambda s: s(3).repeat(2).repeat(2), [0, 1, 2] * 4),
     "repeat stream": Row(lambda s: stream(s(3)).repeat(3), [0, 1, 2] * 3, U),
     "repeat nothing": Row(lambda s: s(3).take_while(lambda x: x < 0).repeat(), [], U),
@@ -205,6 +209,26 @@ def unless_sevenfold(x):
     return x
 
 
+class InBlocks(jf.Source):
+    """The numbers from 0, stored in blocks of these sizes. It notes what is read."""
+
+    spec = jf.Spec((), "int32")
+
+    def __init__(self, *blocks):
+        self.blocks, self.reads = blocks, []
+
+    def __len__(self):
+        return sum(self.blocks)
+
+    def read(self, indices):
+        self.reads.append(indices)
+        return indices.astype(np.int32)
+
+
+def in_blocks(*blocks):
+    return Dataset.from_source(InBlocks(*blocks))
+
+
 def words(n):
     return Dataset.from_tensor_slices(["é" * int(n), "x"])
 
@@ -258,6 +282,10 @@ HOST_STREAMS = {
     "interleave skipping": lambda: (
         on_host(6).interleave(lambda n: counted(int(unless_sevenfold(n))).host_map(unless_sevenfold), 2)
     ).ignore_errors(),
+    "blocks in order": lambda: in_blocks(3, 0, 5, 1, 4).skip(2).repeat(2).batch(3),
+    "blocks shuffled": lambda: in_blocks(3, 0, 5, 1, 4).repeat(2).block_shuffle(4).random_map(noise).batch(3),
+    "blocks in lanes": lambda: in_blocks(3, 5, 1, 4).block_shuffle(4, lanes=2, batch_size=4).batch(4),
+    "blocks buffered": lambda: stream(in_blocks(3, 5, 1, 4).block_shuffle(4).host_map(abs)).shuffle(3),
     "masked shuffled": lambda: stream(on_host(9).batch(2, pad_remainder=True)).shuffle(2),
     "padded_batch": lambda: stream(sequences(9)).padded_batch(2),
     "pack": lambda: sequences(12).shuffle().pack(5),

@@ -34,7 +34,7 @@ class StoredBlocks(NamedTuple):
 
 
 def stored_blocks(stage: Stage) -> StoredBlocks:
-    if not stage.extent.indexable:
+    if not (stage.traits.host_reason and stage.extent.indexable and stage.extent.length):
         return StoredBlocks()
     if hasattr(stage, "stored_blocks"):
         return stage.stored_blocks()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from jaxflow.core.block_cache import BlockCache
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.pools import ExecutorChoice, Pool, open_pool
 from jaxflow.core.thread_settings import ThreadSettings
@@ -28,6 +29,9 @@ class ThreadedEngine(HostEngine):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.max_rejections, settings.chunk_bytes, on_demand=settings.prefetch == 0)
         self.workers = Workers()
+        self.blocks = BlockCache(
+            self.workers, settings.memory_budget // 2, loads_ahead=settings.prefetch != 0
+        )
         self.skipped = 0
         self.waited, self.largest_block = 0.0, 0  # since the chunk began
         self._tuners: dict[Hashable, _Tuner] = collections.defaultdict(_Tuner)

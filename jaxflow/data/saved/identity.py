@@ -19,6 +19,7 @@ from jax.extend.core import Literal
 from jaxflow.core.columns import ArrayColumn, array_fingerprint
 from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.fingerprint import ValueDigest, digest, equations, host_array, jaxpr_digest
+from jaxflow.core.lazy import LazyColumn
 from jaxflow.core.source import CheckedSource
 from jaxflow.core.spec import Spec
 from jaxflow.core.user_code import is_own_class
@@ -100,7 +101,10 @@ def pipeline_identity(dataset: Any, computed_rows: int = _COMPUTED_ROWS) -> Iden
             elif needs.role == "generate":
                 part["code"] = ValueDigest()(needs.function)
         elif needs.arrays or needs.columns or needs.records is not None:
-            count = computed_rows if stage.traits.computed else _STORED_ROWS
+            is_costly = stage.traits.computed or any(
+                isinstance(each, LazyColumn) for _, each in needs.columns
+            )
+            count = computed_rows if is_costly else _STORED_ROWS
         parts.append(part | ({"count": count, "sample": samples.take(stage, count)} if count else {}))
     return signature(dataset._stage) | {"environment": environment(), "parts": parts}
 
@@ -188,7 +192,8 @@ def check_no_leak(train: Any, validation: Any) -> None:
         ):
             raise ArgumentError(
                 "The training and validation data are both cut (by take, skip, shard or a slice) from the same "
-                "data after shuffle(), which reshuffles every epoch, so validation rows would be trained on.\n"
+                "data after shuffle() or block_shuffle(), which reshuffle every epoch, so validation rows would be "
+                "trained on.\n"
                 "    write:  train, validation = data.split([0.8, 0.2]), and then shuffle train\n"
                 "    or, if the two only share row numbers or are meant to overlap:  fit(..., allow_overlap=True)"
             )

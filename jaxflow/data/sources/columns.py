@@ -45,7 +45,7 @@ class Columns(RowSource):
         )
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        block = jax.tree.map(lambda column: column.read(addresses), self.columns)
+        block = jax.tree.map(lambda column: engine.read(column, addresses), self.columns)
         if self.cost.is_guess:
             engine.note_bytes(block_bytes(block))
         return block

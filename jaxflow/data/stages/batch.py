@@ -22,7 +22,9 @@ from jaxflow.data.functions.deferred import Deferred, OwnRows, Share, deferred, 
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, pull
+from jaxflow.data.protocol.stored_blocks import StoredBlocks, stored_blocks
 from jaxflow.data.protocol.traits import Cost, Traits
+from jaxflow.data.stages.lanes import check_lanes
 
 Remainder = Literal["keep", "drop", "pad"]
 _MASKED = jax.tree.structure(Masked(0, 0))
@@ -134,6 +136,16 @@ class Stack(Unary):
         )
         high, low = (engine.xp.repeat(half, self.width) if np.ndim(half) else half for half in key)
         return self._grouped(self.parent.locate(engine, (high, low), positions)), counts
+
+    def stored_blocks(self) -> StoredBlocks:
+        """A stack belongs to its first row's block."""
+
+        def made_from(own: np.ndarray) -> np.ndarray:
+            return np.unique(self._positions(HostEngine(), own * self.shift, self.parent.extent.length)[0])
+
+        return stored_blocks(self.parent).through(
+            lambda edges: np.minimum(-(-edges // self.shift), self.extent.length), made_from
+        )
 
     @property
     def _overlap(self) -> int:
@@ -261,4 +273,5 @@ def batched(stage: Stage, batch_size: int, drop_remainder: bool, pad_remainder: 
     if drop_remainder and pad_remainder:
         raise ArgumentError("batch() can drop the remainder or pad it, not both.")
     size = integer(batch_size, "batch_size", 1)
+    check_lanes(stage, size, f"batch({size})")
     return Stack(stage, size, size, 1, "drop" if drop_remainder else "pad" if pad_remainder else "keep")

@@ -24,6 +24,7 @@ from jaxflow.data.protocol.extent import INFINITE, Extent
 from jaxflow.data.protocol.host_stream import Context, HostStream
 from jaxflow.data.protocol.stage import Stage, Unary
 from jaxflow.data.protocol.traits import Cost
+from jaxflow.data.stages.lanes import check_lanes
 from jaxflow.data.stages.padded_batch import Padding
 
 
@@ -128,6 +129,7 @@ def bucketed(
     padding: Padding,
     drop_remainder: bool,
 ) -> Stage:
+    check_lanes(stage, None, "bucket_by_sequence_length()")
     edges = tuple(integer(edge, "A bucket boundary", 1) for edge in boundaries)
     if sorted(set(edges)) != list(edges):
         raise ArgumentError(f"bucket_boundaries must increase, but they are {list(edges)}.")

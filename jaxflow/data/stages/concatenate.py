@@ -24,6 +24,7 @@ from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.numbering import Numbering
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Combining, Pulled, Stage, first_cursor, pull, usual_spec, variant_at
+from jaxflow.data.protocol.stored_blocks import StoredBlocks, StoredRows, stored_blocks
 from jaxflow.data.protocol.traits import Cost, Traits
 
 # With more inputs than this, a compiled program, which has the code of them all, takes too long to make.
@@ -161,6 +162,21 @@ class Concatenate(Choice):
             for i, (part, start) in enumerate(zip(self.parts, starts, strict=True))
         )
         return inner, which.astype(indices.dtype)
+
+    def stored_blocks(self) -> StoredBlocks:
+        parts = [part for part in self.parts if part.extent.length]
+        each, starts = (
+            list(map(stored_blocks, parts)),
+            np.cumsum([0, *(part.extent.length for part in parts)]),
+        )
+
+        def rows(own: np.ndarray) -> StoredRows:
+            groups = grouped(np.searchsorted(starts, own, side="right") - 1)
+            return [found for i, group in groups for found in each[i].rows(own[group] - starts[i])]
+
+        edges = [its.edges + start for its, start in zip(each, starts, strict=False) if its.edges is not None]
+        whole = np.unique(np.concatenate([[0], *edges])) if len(edges) == len(each) else None
+        return StoredBlocks(whole, tuple(column for its in each for column in its.columns), rows)
 
     def open(self, engine: Engine, key: Key) -> Cursor:
         return self.first_cursors(engine, key)

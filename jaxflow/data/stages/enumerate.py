@@ -33,6 +33,7 @@ class Numbered(Unary):
     """An address is `(the input's address, tag)`, where the tag is a function of the position."""
 
     first_fault: ClassVar[Fault | None] = None
+    keeps_positions = True
 
     @abc.abstractmethod
     def tag(self, engine: Engine, key: Key, position: Counter) -> Address: ...

@@ -21,6 +21,7 @@ from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Randomness
 from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, name_only, pull
+from jaxflow.data.protocol.stored_blocks import StoredBlocks, stored_blocks
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.stages.lengths import Countable, resolved_if_cheap
 from jaxflow.data.stages.map import Map
@@ -101,6 +102,11 @@ class Filter(PredicateStage, Countable):
 
     def measure(self, leaf: int) -> Measure | None:
         return measure_of(self.parent, leaf) if self.extent.cursor_is_index else None
+
+    def stored_blocks(self) -> StoredBlocks:
+        return stored_blocks(self.parent).through(
+            lambda edges: np.searchsorted(self.table, edges), lambda own: self.table[own].astype(np.int64)
+        )
 
     def counts(self) -> Stage:
         return Map(self.parent, self.function)

@@ -20,6 +20,7 @@ from jaxflow.data.protocol.pulling import first_block
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.stages.batch import Stack
+from jaxflow.data.stages.lanes import check_lanes
 
 _NARROWEST = 8
 _SAMPLES = 4, 64  # how many elements to look at, first and at most
@@ -179,4 +180,5 @@ class PaddedBatch(Stack):
 
 def padded(stage: Stage, batch_size: int, shapes: Element, values: Element, drop_remainder: bool) -> Stage:
     size, padding = integer(batch_size, "batch_size", 1), Padding(stage, "padded_batch()", shapes, values)
+    check_lanes(stage, size, f"padded_batch({size})")
     return PaddedBatch(stage, size, size, 1, "drop" if drop_remainder else "keep", padding)

@@ -1,5 +1,6 @@
 """`shuffle`: a whole permutation of indexable data, or a buffer over a stream."""
 
+import warnings
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position, branch
 from jaxflow.data.protocol.stage import Filling, Pulled, Stage, first_cursor, pull
+from jaxflow.data.protocol.stored_blocks import stored_blocks
 from jaxflow.data.stages.lengths import resolved
-from jaxflow.data.stages.repeat import in_each_pass
+from jaxflow.data.stages.repeat import Repeat, in_each_pass
 
 
 @pytree
@@ -160,4 +162,20 @@ def shuffled(
             )
         return BufferShuffle(parent, draw, reshuffle, size)
 
-    return stage if size == 1 else in_each_pass(stage, add)
+    if size == 1:
+        return stage
+    result = in_each_pass(stage, add)
+    _warn_if_scattering(result)
+    return result
+
+
+def _warn_if_scattering(stage: Stage) -> None:
+    while isinstance(stage, Repeat):
+        stage = stage.parent
+    columns = stored_blocks(stage.parent).columns if type(stage) is Shuffle else ()
+    if any(column.reads_whole_blocks and 2 < len(column.edges) <= len(column) for column in columns):
+        warnings.warn(
+            "shuffle() takes each row from another of this dataset's stored blocks, and so reads a whole block "
+            "for nearly every row.\n    write:  block_shuffle(10_000), which reads each block once",
+            stacklevel=4,
+        )

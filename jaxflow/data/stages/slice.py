@@ -25,6 +25,7 @@ from jaxflow.data.protocol.keys import Randomness
 from jaxflow.data.protocol.pulling import cursor_at, pieces
 from jaxflow.data.protocol.shapes import Shapes, slice_runs
 from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, name_only, pull
+from jaxflow.data.protocol.stored_blocks import StoredBlocks, stored_blocks
 from jaxflow.data.protocol.traits import Cost
 from jaxflow.data.stages.lengths import resolved
 
@@ -94,6 +95,14 @@ class Slice(Reordering):
     def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
         step = self.positions.step if self.extent.indexable_prefix > 1 else 0
         return self.parent.locate(engine, key, self.positions.start + indices * step)
+
+    def stored_blocks(self) -> StoredBlocks:
+        start, step, length = self.positions.start, self.positions.step, self.extent.length
+
+        def count_before(edges: np.ndarray) -> np.ndarray:
+            return np.clip(-((start - edges + (step < 0)) // step), 0, length)
+
+        return stored_blocks(self.parent).through(count_before, lambda own: np.sort(start + own * step))
 
     def open(self, engine: Engine, key: Key) -> Cursor:
         return _Slicing(cursor_at(self.parent, engine, key, self.positions.start), counter.counter())

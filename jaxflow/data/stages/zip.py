@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 
 import jax
+import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Cursor, Element, ElementSpec, TreeDef
 from jaxflow.core.counter import MAX_INDEX
@@ -19,6 +20,7 @@ from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.shapes import Runs, Shapes
 from jaxflow.data.protocol.stage import Combining, Pulled, Stage, first_cursor, pull, variant_at
+from jaxflow.data.protocol.stored_blocks import StoredBlocks, stored_blocks
 from jaxflow.data.protocol.traits import Traits
 
 
@@ -110,6 +112,18 @@ class Zip(Combining):
 
     def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
         return tuple(part.locate(engine, key, indices) for part in self.parts)
+
+    def stored_blocks(self) -> StoredBlocks:
+        """The blocks are those of the first input that has any."""
+        each = list(map(stored_blocks, self.parts))
+        edges = (
+            np.unique(np.minimum(its.edges, self.extent.length)) for its in each if its.edges is not None
+        )
+        return StoredBlocks(
+            next(edges, None),
+            tuple(column for its in each for column in its.columns),
+            lambda own: [found for its in each for found in its.rows(own)],
+        )
 
     def open(self, engine: Engine, key: Key) -> Cursor:
         return tuple(first_cursor(part, engine, key) for part in self.parts)
