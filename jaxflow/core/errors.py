@@ -53,6 +53,10 @@ class MissingFileError(FileError, FileNotFoundError):
     """A file or folder does not exist."""
 
 
+class ExistingFileError(FileError, FileExistsError):
+    """Something is already there, and was left alone."""
+
+
 class UnreachableFileError(FileError, FatalRecordError):
     """A file that holds records cannot be read now. Skipping them would lose sound data."""
 

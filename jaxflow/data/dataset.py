@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 from jax.sharding import Mesh, Sharding
@@ -15,6 +15,7 @@ from jaxflow.core.engine import Engine
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Key, Seed, run_key
+from jaxflow.core.paths import StorageOptions, locate
 from jaxflow.core.pools import ExecutorChoice
 from jaxflow.data.functions.traced import with_eager
 from jaxflow.data.options import AUTOTUNE, Options, Settings, worker_count
@@ -27,6 +28,7 @@ from jaxflow.data.readers.jit import Carry, Step
 from jaxflow.data.readers.python import DatasetIterator, count_bare_read, fold_in_python
 from jaxflow.data.readers.sharded import ShardedIterator
 from jaxflow.data.readers.stacked import require_an_end, to_arrays
+from jaxflow.data.saved.shards.folder import Folder
 from jaxflow.data.sources.arrays import range_of
 from jaxflow.data.sources.columns import constant_of, slices_of
 from jaxflow.data.sources.generator import from_generator
@@ -45,11 +47,13 @@ from jaxflow.data.stages.host_filter import host_filtered
 from jaxflow.data.stages.host_map import checked_arguments, host_mapped
 from jaxflow.data.stages.ignore_errors import ignoring_errors
 from jaxflow.data.stages.interleave import interleaved
+from jaxflow.data.stages.load import loaded_as
 from jaxflow.data.stages.map import mapped
 from jaxflow.data.stages.pack import packed
 from jaxflow.data.stages.padded_batch import Padding, padded
 from jaxflow.data.stages.repeat import repeated
 from jaxflow.data.stages.sample_from_datasets import sampled
+from jaxflow.data.stages.save import saved
 from jaxflow.data.stages.shuffle import shuffled
 from jaxflow.data.stages.slice import is_peek, sharded, skipped, sliced, taken
 from jaxflow.data.stages.split import split
@@ -163,6 +167,16 @@ class Dataset:
     ) -> "Dataset":
         """The elements of `make_iterator()`, which is called anew for each pass."""
         return _dataset(from_generator(make_iterator, element_spec))
+
+    @staticmethod
+    def load(
+        directory: PathLike, element_spec: ElementSpec = None, *, storage_options: StorageOptions = None
+    ) -> "Dataset":
+        """The elements that `save` wrote to a folder or a URL. They are read by byte range, as they are needed.
+
+        Elements of your own classes come back as dicts or named tuples, unless `element_spec` has those classes.
+        """
+        return _dataset(loaded_as(Folder(locate(directory, storage_options)), element_spec))
 
     # Compute
 
@@ -404,6 +418,27 @@ class Dataset:
         A `version` stands in for that code: the file is then reused until you give another.
         """
         return self._then(cached(self._stage, self._settings, filename, freeze_randomness, version))
+
+    def save(
+        self,
+        directory: PathLike,
+        *,
+        if_exists: Literal["error", "keep", "replace"] = "error",
+        version: str | int | None = None,
+        freeze_randomness: bool = False,
+        executor: ExecutorChoice = "threads",
+        storage_options: StorageOptions = None,
+    ) -> "Dataset":
+        """Write every element to a folder or a URL as Arrow shards, showing progress, and return them loaded.
+
+        "keep" uses what is there if `cache` would, with the same meaning of `version`, and otherwise raises.
+        A killed save carries on from its finished shards. The work is shared by the workers of `executor`, and
+        by the processes of `jax.distributed`, all of which must call this.
+        """
+        folder = Folder(locate(directory, storage_options))
+        return self._then(
+            saved(self._stage, self._settings, folder, if_exists, version, freeze_randomness, executor)
+        )
 
     def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
         """Set how many elements are prepared ahead, rounded up to whole chunks. 0 turns that off."""

@@ -3,7 +3,7 @@
 import functools
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,13 +55,7 @@ class HostChunks:
     def seek(self, at: Position) -> None:
         self.close()
         engine = self._engine = ThreadedEngine(self._settings)
-        high, low = jax.device_get(at.key)
-        key = np.uint32(high), np.uint32(low)
-        cursor = first_cursor(self.stage, engine, key) if at.cursor is None else at.cursor
-        cursor = engine.integer(cursor) if self.stage.extent.cursor_is_index else cursor
-        self.at = Position(
-            key, discard(self.stage, engine, key, cursor, at.skip), 0, at.before + at.skip, True
-        )
+        self.at = _reached(self.stage, engine, at)
         self._producer = _Producer(self.stage, engine, self.at, self._chunking)
         self._ready: _ReadAhead | None = None
         self._slack = _SLACK_SECONDS
@@ -96,6 +90,25 @@ class HostChunks:
     def close(self) -> None:
         self._engine.close()
         self._ready = None
+
+
+def chunks_from(
+    stage: Stage, engine: ThreadedEngine, at: Position, chunking: HostChunking
+) -> Iterator[Chunk]:
+    """The rest of a pass, on this thread, with an engine whose workers and blocks outlast it."""
+    with engine.as_caller():
+        producer = _Producer(stage, engine, _reached(stage, engine, at), chunking)
+    while not producer.ended:
+        yield producer()
+
+
+def _reached(stage: Stage, engine: HostEngine, at: Position) -> Position:
+    """The same position, with a cursor and nothing to skip."""
+    high, low = jax.device_get(at.key)
+    key = np.uint32(high), np.uint32(low)
+    cursor = first_cursor(stage, engine, key) if at.cursor is None else at.cursor
+    cursor = engine.integer(cursor) if stage.extent.cursor_is_index else cursor
+    return Position(key, discard(stage, engine, key, cursor, at.skip), 0, at.before + at.skip, True)
 
 
 class _ReadAhead:

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import tempfile
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,21 +23,19 @@ from jaxflow.core.columns import ArrayColumn, Column, object_array
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike, atomic_write, clear_partials, file_errors, file_stamp
 from jaxflow.core.nesting import parse_json
-from jaxflow.core.padding import Masked, Padded
 from jaxflow.core.sequences import Sequences
 from jaxflow.core.spec import RaggedSpec, Spec, merge_specs
 from jaxflow.data.protocol.measuring import Measure
-from jaxflow.data.protocol.stage import Stage, walk
-from jaxflow.data.saved import samples
-from jaxflow.data.saved.identity import contents_digest
+from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.saved.identity import contents_digest, rows_agree
+from jaxflow.data.saved.structure import is_made_of, structure_from, structure_to
 from jaxflow.data.sources.columns import Columns
 
 MAGIC = b"JAXFLOWC"
 VERSION = 1
 _ALIGNMENT = 64
-_CHECKED_ROWS = 4
 _PIECE_BYTES = 2**15
-_NODES = {"tuple": tuple, "Masked": Masked, "Padded": Padded}
+_STORED_KINDS = ("dict", "tuple", "Masked", "Padded")  # Any other structure is taken from the pipeline.
 
 
 def cached_columns(
@@ -57,28 +54,10 @@ def cached_columns(
                 header = _read_header(file, path)
                 if header is not None and before in header["pipelines"]:
                     columns = _columns(file, path, header, lambda: stage.spec)
-                    if version is not None or _rows_agree(stage, Columns(columns), path):
+                    if version is not None or rows_agree(stage, Columns(columns), "cache", path):
                         return columns
     # A function that counts its calls has changed by the end, but is the same function.
     return _write(path, stage, read(), lambda: [before, contents_digest(stage, target, version)])
-
-
-def _rows_agree(stage: Stage, stored: Stage, path: PathLike) -> bool:
-    """Whether a few stored rows are what the pipeline gives now. This sees what no digest can."""
-    if any(each.dependencies.role == "generate" for each in walk(stage)):
-        return True
-    count = min(_CHECKED_ROWS, (stored.extent.length + 1) // 2)
-    now = samples.take(stage, count)
-    if samples.agree(samples.take(stored, count, now["spread"]), now):
-        return True
-    if not samples.varies(stage, count, now):
-        return False
-    warnings.warn(
-        f"The pipeline cached in {path} is not deterministic: it gave other elements when it was read again. "
-        "The cache was kept. To have it rebuilt when you choose, pass version= to cache().",
-        stacklevel=5,
-    )
-    return True
 
 
 def open_columns(path: PathLike, live_spec: Callable[[], Any]) -> Any:
@@ -106,7 +85,7 @@ def _columns(
             columns.append(ArrayColumn(arrays["values"].reshape(header["rows"], *field["shape"])))
         else:
             columns.append(_StoredRows(spec, header["rows"], whole.stamp, **arrays))
-    skeleton = live_spec() if header["structure"] is None else _structure_from(header["structure"])
+    skeleton = live_spec() if header["structure"] is None else structure_from(header["structure"])
     return jax.tree.structure(skeleton).unflatten(columns)
 
 
@@ -227,7 +206,8 @@ def _write(path: PathLike, stage: Stage, blocks: Iterable[Any], digests: Callabl
                 "bytes": size,
                 "fields": fields,
             }
-            header["structure"] = _structure_to(stage.spec)
+            structure = structure_to(stage.spec)
+            header["structure"] = structure if is_made_of(structure, _STORED_KINDS) else None
             text = json.dumps(header | {"crc32": zlib.crc32(json.dumps(header).encode())}).encode()
             with atomic_write(path) as out:
                 out.write(MAGIC + len(text).to_bytes(8, "little") + text)
@@ -237,34 +217,6 @@ def _write(path: PathLike, stage: Stage, blocks: Iterable[Any], digests: Callabl
                 out.write(bytes(-out.tell() % _ALIGNMENT))
                 out.flush()
                 return _columns(out, path, _read_header(out, path), lambda: stage.spec)
-
-
-def _structure_to(node: Any) -> Any:
-    """An element's structure as JSON, or None if it has a node of the user's own class."""
-    if isinstance(node, Spec):
-        return "leaf"
-    if type(node) is dict and all(isinstance(name, str) for name in node):
-        kind, names, children = "dict", list(node), list(node.values())
-    elif type(node) in _NODES.values():
-        kind, names, children = (
-            type(node).__name__,
-            [],
-            list(node if type(node) is tuple else vars(node).values()),
-        )
-    else:
-        return None
-    encoded = [_structure_to(child) for child in children]
-    return None if None in encoded else [kind, names, encoded]
-
-
-def _structure_from(node: Any) -> Any:
-    if node == "leaf":
-        return 0
-    kind, names, encoded = node
-    children = [_structure_from(child) for child in encoded]
-    if kind == "dict":
-        return dict(zip(names, children, strict=True))
-    return tuple(children) if kind == "tuple" else _NODES[kind](*children)
 
 
 class _StoredRows(Column):

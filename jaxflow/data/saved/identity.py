@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import itertools
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ Identity = dict[str, Any]  # JSON
 
 # How many elements a checkpoint samples: of stored data, of a Python function, and of a traced one.
 _STORED_ROWS, _COMPUTED_ROWS, _TRACED_ROWS = 4096, 16, 4
+_CHECKED_ROWS = 4  # of a cache or a saved dataset
 _MOST_CONSTANTS = 256
 
 
@@ -181,6 +183,24 @@ def contents_digest(stage: Stage, cache: Path, version: str | int | None = None)
             parts.append(repr(needs.declared))
     # These come last, and only if there are any, so that other caches keep the digests that they were written with.
     return digest(*parts, *map(value, unseen), *(value.reached() if version is None else [version]))
+
+
+def rows_agree(stage: Stage, stored: Stage, method: str, place: object) -> bool:
+    """Whether a few rows that `cache` or `save` stored are what the pipeline gives now. No digest can see this."""
+    if any(each.dependencies.role == "generate" for each in walk(stage)):
+        return True
+    count = min(_CHECKED_ROWS, (stored.extent.length + 1) // 2)
+    now = samples.take(stage, count)
+    if samples.agree(samples.take(stored, count, now["spread"]), now):
+        return True
+    if not samples.varies(stage, count, now):
+        return False
+    warnings.warn(
+        f"The pipeline {method}d in {place} is not deterministic: it gave other elements when it was read again. "
+        f"What was {method}d is kept. To have it rebuilt when you choose, pass version= to {method}().",
+        stacklevel=5,
+    )
+    return True
 
 
 def check_no_leak(train: Any, validation: Any) -> None:
