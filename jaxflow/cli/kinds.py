@@ -10,7 +10,7 @@ from jaxflow.core.files import file_errors
 from jaxflow.io.idx import find_idx_files
 from jaxflow.io.images import IMAGE_SUFFIXES
 from jaxflow.io.opening import as_path, open_bytes
-from jaxflow.io.parquet import parquet_files
+from jaxflow.io.parquet_folders import parquet_files
 
 _BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),

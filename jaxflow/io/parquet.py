@@ -1,122 +1,290 @@
-"""Parquet tables."""
+"""Parquet tables: many files as one."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from jaxflow.core.aliases import Block
 from jaxflow.core.columns import Column
-from jaxflow.core.errors import ArgumentError, FormatError
+from jaxflow.core.errors import ArgumentError, DataError, FormatError, UsageError
 from jaxflow.core.extras import import_extra
-from jaxflow.core.files import file_errors
+from jaxflow.core.lazy import LazyColumn, Loaded
+from jaxflow.core.memory import memory_limit
+from jaxflow.core.paths import File, Paths, StorageOptions, in_parallel
+from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.opening import Paths, expand_paths
-from jaxflow.io.table import find_column, to_column
+from jaxflow.io.parquet_file import DamagedRowsError, ParquetFile
+from jaxflow.io.parquet_folders import find_parts
+from jaxflow.io.table import ArrowArray, ArrowType, find_column, spec_of_type, to_column, to_declared
+
+_FIRST_FOOTER_BYTES = 2**13
+# Past this many bytes of footers in all, a file's is fetched again when its rows are.
+_FOOTERS_KEPT = 2**24
 
 
-def read_parquet(paths: Paths, *, columns: Sequence[str] | None = None) -> Dataset:
-    """The rows of Parquet files, as dicts. The chosen columns are read into memory.
+def read_parquet(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    lazy: bool | None = None,
+    element_spec: Mapping[str, Spec] | None = None,
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """The rows of Parquet files, as dicts.
 
-    `paths` is a path, a glob pattern, a folder of `.parquet` files, or a list of those. A gap is NaN
-    in a numeric column, which is then float, NaT in dates, and empty in text. A list column is a
-    sequence, and a struct `a` with a field `b` is the column `"a.b"`. Within a folder, a subfolder
-    named `label=3` gives its rows that column, and names that start with `_` or `.` are passed over.
+    `paths` is a path or URL, a glob pattern, a folder of `.parquet` files, or a list of those. Local files are
+    loaded into memory. URLs, and any files with `lazy=True`, are read by row group as their rows are needed.
+
+    A gap is NaN in a numeric column, which is then float, NaT in dates, and empty in text. A list column is a
+    sequence, and a struct `a` with a field `b` is the column `"a.b"`, within a list too. `element_spec` gives
+    the shape and dtype of any columns that should have others. Within a folder, a subfolder named `label=3`
+    gives its rows that column, and names that start with `_` or `.` are passed over.
     """
-    return Dataset.from_tensor_slices(parquet_columns(paths, columns))
+    table = _Table(paths, columns, element_spec, storage_options)
+    is_lazy = table.is_remote if lazy is None else lazy
+    return Dataset.from_tensor_slices(_RowGroups(table) if is_lazy else table.loaded())
 
 
 def parquet_columns(paths: Paths, columns: Sequence[str] | None = None) -> dict[str, Column]:
-    """The columns of `read_parquet`, in the file's order."""
-    pa, pq = import_extra("pyarrow", "tables"), import_extra("pyarrow.parquet", "tables")
-    columns = [columns] if isinstance(columns, str) else columns
-    if columns is not None and not columns:
-        raise ArgumentError("columns is empty. Name at least one, or pass None for all.")
-    parts = [part for path in _without_unfinished(paths) for part in _parts(path)]
-    files, tables = [path for path, _ in parts], []
-    for path, keys in parts:
-        with file_errors(path), open(path, "rb") as file:
-            try:
-                parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                own = _flatten(pa, parquet.schema_arrow.empty_table()).column_names
-                names = list(dict.fromkeys([*own, *keys]))
-                found = {name: find_column(name, names, path) for name in columns or names}
-                wanted = [name for name in dict.fromkeys(found.values()) if name in own]
-                table = _flatten(pa, parquet.read(wanted if columns else None))
-                table.validate(full=True)
-            except (pa.ArrowException, OSError, UnicodeError) as error:
-                raise FormatError(f"{path} is damaged or is not a Parquet file ({error}).") from error
-        rows = parquet.metadata.num_rows
-        tables.append(
-            pa.table(
-                {
-                    name: table[key] if key in own else pa.repeat(keys[key], rows)
-                    for name, key in found.items()
-                }
-            )
-        )
-        if set(found) != set(tables[0].column_names):
+    """The columns of `read_parquet`, in memory and in the file's order."""
+    return _Table(paths, columns, None, None).loaded()
+
+
+class _Shard(NamedTuple):
+    parquet: ParquetFile
+    keys: dict[str, ArrowArray]  # the scalar that each of its `key=value` folders stands for
+    names: dict[str, str]  # what it calls each chosen column
+
+
+class _Table:
+    """The files' footers, brought to one set of columns with one type each."""
+
+    def __init__(
+        self, paths: Paths, columns: Sequence[str] | None, declared: object, storage_options: StorageOptions
+    ) -> None:
+        pa = import_extra("pyarrow", "tables")
+        columns = [columns] if isinstance(columns, str) else columns
+        if columns is not None and not columns:
+            raise ArgumentError("columns is empty. Name at least one, or pass None for all.")
+        parts = find_parts(paths, storage_options)
+        self.is_remote = any(file.location.local is None for file, _ in parts)
+        self.shards: list[_Shard] = []
+        self.with_gaps: set[str] = set()
+        self.size = 0  # at least about so many bytes, once decoded
+        self.types: dict[str, ArrowType] = {}
+        kept, first = 0, None
+        for parquet, (_, keys) in zip(_opened([file for file, _ in parts]), parts, strict=True):
+            # A file with no rows often has no columns either, or no types for them.
+            if parquet.counts.any():
+                self._add(parquet, keys, columns)
+            first = first or (parquet, keys)
+            kept += parquet.footer_size
+            parquet.footer = parquet.footer if kept <= _FOOTERS_KEPT else None
+        if not self.shards and first:
+            self._add(*first, columns)
+        self.declared = self._checked(declared)
+        self.with_gaps = {
+            name
+            for name in self.with_gaps
+            if pa.types.is_integer(self.types[name]) or pa.types.is_boolean(self.types[name])
+        }
+
+    def _add(self, parquet: ParquetFile, keys: dict[str, ArrowArray], columns: Sequence[str] | None) -> None:
+        pa, file = import_extra("pyarrow", "tables"), parquet.file
+        available = list(dict.fromkeys([*parquet.fields, *keys]))
+        names = {name: name for name in available} if columns is None else _chosen(columns, available, file)
+        if self.shards and set(names) != set(self.types):
             raise FormatError(
-                f"{path} has the columns {names}, but {files[0]} has {tables[0].column_names}. "
+                f"{file} has the columns {available}, but {self.shards[0].parquet.file} has {list(self.types)}. "
                 "Pick common ones with columns=[...]."
             )
-    try:
-        table = pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise FormatError(
-            f"{files[0]} and the files after it differ in a column's type ({error})."
-        ) from error
-    return {name: to_column(table[name], f"{files[0]}: column {name!r}") for name in table.column_names}
+        for name, own in names.items():
+            if own in parquet.fields:
+                kind, (has_gaps, size) = parquet.fields[own].type, parquet.summary(own)
+            else:
+                kind, has_gaps, size = keys[own].type, not keys[own].is_valid, 0
+            self.with_gaps.update([name] * has_gaps)
+            self.size += size
+            if kind != (so_far := self.types.setdefault(name, kind)):
+                try:
+                    both = [pa.schema({name: each}) for each in (so_far, kind)]
+                    self.types[name] = pa.unify_schemas(both, promote_options="permissive").types[0]
+                except pa.ArrowException as error:
+                    raise FormatError(
+                        f"{file}: column {name!r} has the type {kind}, but {so_far} in the files from "
+                        f"{self.shards[0].parquet.file} on. Leave it out with columns=[...]."
+                    ) from error
+        if self.shards:  # Thousands of files alike share one description.
+            last = self.shards[-1]
+            names = last.names if names == last.names else names
+            parquet.fields = last.parquet.fields if parquet.fields == last.parquet.fields else parquet.fields
+        self.shards.append(_Shard(parquet, keys, names))
 
+    def _checked(self, declared: object) -> dict[str, Spec]:
+        if declared is None:
+            return {}
+        if not isinstance(declared, Mapping) or not all(isinstance(each, Spec) for each in declared.values()):
+            raise UsageError(
+                f"element_spec must be a dict with a jf.Spec for some columns, not {declared!r}.\n"
+                '    write:  element_spec={"age": jf.Spec((), "float32")}'
+            )
+        if unknown := [name for name in declared if name not in self.types]:
+            raise ArgumentError(f"element_spec names {unknown[0]!r}, but the columns are {list(self.types)}.")
+        return {
+            name: RaggedSpec(spec.shape, spec.dtype) if None in spec.shape else spec
+            for name, spec in declared.items()
+        }
 
-def parquet_files(folder: Path) -> list[Path]:
-    """The Parquet files at any depth of a folder, whatever their suffix, in Arrow's order."""
-    with file_errors(folder):
-        visible = (
-            path
-            for path in sorted(folder.rglob("[!._]*"), key=Path.as_posix)
-            if path.is_file() and not any(part[0] in "._" for part in path.relative_to(folder).parts)
+    @property
+    def blocks(self) -> np.ndarray:
+        return np.concatenate([shard.parquet.counts for shard in self.shards])
+
+    def place(self, name: str, shard: _Shard | None = None) -> str:
+        return f"{(shard or self.shards[0]).parquet.file}: column {name!r}"
+
+    def arrays(self, shard: _Shard, groups: list[int], names: Sequence[str]) -> dict[str, list[ArrowArray]]:
+        """The chunks of some columns of some row groups, in the types that all files share."""
+        pa, parquet = import_extra("pyarrow", "tables"), shard.parquet
+        stored = parquet.read(groups, list({shard.names[name] for name in names} & set(parquet.fields)))
+        arrays = {}
+        for name in names:
+            own, count = shard.names[name], int(parquet.counts[groups].sum())
+            chunks = stored[own].chunks if own in stored else [pa.repeat(shard.keys[own], count)]
+            try:
+                arrays[name] = [
+                    each if each.type == self.types[name] else each.cast(self.types[name]) for each in chunks
+                ]
+            except pa.ArrowException as error:
+                raise FormatError(
+                    f"{self.place(name, shard)} does not fit {self.types[name]}, its type in other files ({error})."
+                ) from error
+        return arrays
+
+    def loaded(self) -> dict[str, Column]:
+        # Each column is held twice while its pieces are joined.
+        if 2 * self.size > memory_limit():
+            raise self._too_large()
+        pa, names, columns = import_extra("pyarrow", "tables"), list(self.types), {}
+
+        def read(shard: _Shard) -> dict[str, list[ArrowArray]]:
+            return self.arrays(shard, list(range(len(shard.parquet.counts))), names)
+
+        try:
+            parts = list(in_parallel(read, self.shards, 8 if self.is_remote else 1))
+            for name, kind in self.types.items():
+                array = pa.chunked_array([chunk for part in parts for chunk in part.pop(name)], kind)
+                place, spec = self.place(name), self.declared.get(name)
+                columns[name] = to_column(array, place) if spec is None else to_declared(array, spec, place)
+        except MemoryError as error:
+            raise self._too_large() from error
+        blocks = self.blocks
+        for column in columns.values():  # so that block_shuffle has one order, lazy or not
+            column.blocks = blocks
+        return columns
+
+    def _too_large(self) -> DataError:
+        others = f" and {len(self.shards) - 1} more files" * (len(self.shards) > 1)
+        return DataError(
+            f"The table in {self.shards[0].parquet.file}{others} is too large to load: it takes at least "
+            f"{self.size / 1e9:.1f} GB, and twice that while loading.\n"
+            "    write:  read_parquet(..., lazy=True), or pick fewer columns"
         )
-        return [path for path in visible if path.suffix == ".parquet" or _starts_as_parquet(path)]
 
 
-def _starts_as_parquet(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return file.read(4) == b"PAR1"
+class _RowGroups(LazyColumn):
+    """A table whose rows, as dicts, are decoded a row group at a time."""
+
+    def __init__(self, table: _Table) -> None:
+        pa, self._table = import_extra("pyarrow", "tables"), table
+        self._spec = {
+            name: table.declared.get(name)
+            or spec_of_type(pa.float64() if name in table.with_gaps else kind, table.place(name))
+            for name, kind in table.types.items()
+        }
+        self.blocks = table.blocks
+        self._starts = np.append(0, np.cumsum(self.blocks))
+        self._first_groups = np.cumsum([0, *(len(shard.parquet.counts) for shard in table.shards)])
+        self.most_loads = 32 if table.is_remote else min(os.cpu_count() or 1, 8)
+
+    @property
+    def spec(self) -> dict[str, Spec]:
+        return self._spec
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(ascii(self._spec).encode())
+        for parquet, keys, names in self._table.shards:
+            values = {name: key.as_py() for name, key in keys.items()}
+            digest.update(ascii((parquet.file.stamp, parquet.checksum, values, names)).encode())
+        return digest.hexdigest()
+
+    def read_block(self, rows: np.ndarray) -> Block:
+        shard, arrays, start = self._row_group(rows[0])
+        return self._read(shard, arrays, rows - start)
+
+    def load(self, rows: np.ndarray) -> Loaded:
+        try:
+            shard, arrays, start = self._row_group(rows[0])
+        except DamagedRowsError as error:  # It is not decoded again for each of its rows.
+            return Loaded(functools.partial(_fail, str(error)), 0)
+        if len(rows) < len(next(iter(arrays.values()))):
+            arrays = {name: array.take(rows - start) for name, array in arrays.items()}
+        size = sum(array.nbytes for array in arrays.values())
+        with contextlib.suppress(DataError):  # which is only for whoever reads the row at fault
+            columns = self._columns(shard, arrays)
+            return Loaded(lambda own: {name: column.read(own) for name, column in columns.items()}, size)
+        return Loaded(functools.partial(self._read, shard, arrays), size)
+
+    def _row_group(self, row: int) -> tuple[_Shard, dict[str, ArrowArray], int]:
+        """The file of a row, its whole row group, and the number of that group's first row."""
+        pa, table = import_extra("pyarrow", "tables"), self._table
+        block = int(np.searchsorted(self._starts, row, side="right")) - 1
+        number = int(np.searchsorted(self._first_groups, block, side="right")) - 1
+        shard = table.shards[number]
+        arrays = table.arrays(shard, [block - int(self._first_groups[number])], list(self._spec))
+        joined = {
+            name: each[0] if len(each) == 1 else pa.concat_arrays(each) for name, each in arrays.items()
+        }
+        return shard, joined, int(self._starts[block])
+
+    def _columns(self, shard: _Shard, arrays: dict[str, ArrowArray]) -> dict[str, Column]:
+        return {
+            name: to_declared(array, self._spec[name], self._table.place(name, shard))
+            for name, array in arrays.items()
+        }
+
+    def _read(self, shard: _Shard, arrays: dict[str, ArrowArray], rows: np.ndarray) -> Block:
+        columns = self._columns(shard, {name: array.take(rows) for name, array in arrays.items()})
+        return {name: column.read(np.arange(len(rows))) for name, column in columns.items()}
 
 
-def _without_unfinished(paths: Paths) -> list[Path]:
-    """The paths meant, without those in the scratch folder of a Spark or Hadoop job, unless it is named."""
-    patterns = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    found = expand_paths(patterns)
-    is_named = any("_temporary" in str(pattern) for pattern in patterns)
-    return [path for path in found if is_named or "_temporary" not in path.parts] or found
+def _fail(message: str, rows: np.ndarray) -> Block:
+    raise DamagedRowsError(message)
 
 
-def _parts(path: Path) -> list[tuple[Path, dict[str, Any]]]:
-    """The files at a path, each with the Arrow scalars that its `key=value` folders stand for."""
-    files = (path.is_dir() and parquet_files(path)) or [path]
-    if not any("=" in str(file.relative_to(path).parent) for file in files):
-        return [(file, {}) for file in files]
-    pa, arrow = import_extra("pyarrow", "tables"), import_extra("pyarrow.dataset", "tables")
-    try:
-        whole = arrow.dataset(
-            [file.absolute().as_posix() for file in files],
-            format="parquet",
-            partitioning="hive",
-            partition_base_dir=path.absolute().as_posix(),
-        )
-        keys = [arrow.get_partition_keys(part.partition_expression) for part in whole.get_fragments()]
-    except (pa.ArrowException, OSError) as error:
-        raise FormatError(f"{path} is damaged or is not a partitioned Parquet table ({error}).") from error
-    return [
-        (
-            file,
-            {field.name: pa.scalar(own.get(field.name), field.type) for field in whole.partitioning.schema},
-        )
-        for file, own in zip(files, keys, strict=True)
-    ]
+def _chosen(columns: Sequence[str], available: list[str], file: File) -> dict[str, str]:
+    """What a file calls each of `columns`. The name of a struct stands for all its fields."""
+    names = {}
+    for name in columns:
+        fields = [] if name in available else [each for each in available if each.startswith(f"{name}.")]
+        names |= {each: each for each in fields} or {name: find_column(name, available, file)}
+    return names
 
 
-def _flatten(pa: Any, table: Any) -> Any:
-    while any(pa.types.is_struct(field.type) for field in table.schema):
-        table = table.flatten()
-    return table
+def _opened(files: list[File]) -> Iterator[ParquetFile]:
+    first = ParquetFile.open(files[0], _FIRST_FOOTER_BYTES)
+    yield first
+    guess = first.footer_size * 5 // 4 + 1024
+    yield from in_parallel(lambda file: ParquetFile.open(file, guess), files[1:], _threads_for(files))
+
+
+def _threads_for(files: Iterable[File]) -> int:
+    """How many small reads to have under way. A local path may be a network's, too."""
+    return 64 if any(file.location.local is None for file in files) else 4

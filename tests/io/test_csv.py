@@ -209,7 +209,6 @@ def test_parquet(tmp_path):
         "tokens": [[1, 2], None],
         "point": pa.array([[1.0, 2.0], [3.0, 4.0]], pa.list_(pa.float32(), 2)),
         "box": [{"side": 1}, {"side": 2}],
-        "deep": [[[1]], [[2, 3]]],
     }
     for part in "ab":
         pq.write_table(pa.table(table), tmp_path / f"{part}.parquet")
@@ -224,8 +223,6 @@ def test_parquet(tmp_path):
     }
     found = columns(jf.io.read_parquet(tmp_path, columns=list(expected)))
     np.testing.assert_equal(found, {name: values * 2 for name, values in expected.items()})
-    with pytest.raises(jf.DataError, match="'deep'"):
-        jf.io.read_parquet(tmp_path)
     (tmp_path / "a.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-9])
     with pytest.raises(jf.FormatError, match=r"a\.parquet"):
         jf.io.read_parquet(tmp_path)

@@ -2,9 +2,7 @@ import pytest
 
 import jaxflow as jf
 
-READERS = (
-    "read_csv read_parquet read_text_lines read_tfrecord read_npy read_idx read_image_folder decode_image"
-)
+READERS = "read_csv read_text_lines read_tfrecord read_npy read_idx read_image_folder decode_image"
 
 
 @pytest.mark.parametrize("reader", READERS.split())
