@@ -1,5 +1,13 @@
 """Every piece of work, by name."""
 
-from bench import files, graphs, in_memory, overheads, records, training
+from bench import files, graphs, in_memory, overheads, records, saving, training
 
-WORKS = in_memory.WORKS | records.WORKS | files.WORKS | training.WORKS | overheads.WORKS | graphs.WORKS
+WORKS = (
+    in_memory.WORKS
+    | records.WORKS
+    | files.WORKS
+    | training.WORKS
+    | overheads.WORKS
+    | graphs.WORKS
+    | saving.WORKS
+)

@@ -17,4 +17,10 @@ def static(**keywords: Any) -> Any:
 def pytree(cls: _Class) -> _Class:
     """Make a class a frozen dataclass and a pytree."""
     jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+    cls.__getstate__ = _fields_only  # type: ignore[method-assign, assignment]
     return cls
+
+
+def _fields_only(value: Any) -> dict[str, object]:
+    """What is pickled for a worker of `save`. Whatever was worked out from the fields stays behind."""
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -3,16 +3,22 @@
 import contextlib
 import functools
 import io
+import os
 import pickle
 import traceback
 from collections.abc import Callable
 from typing import IO, Any
 
-from jaxflow.core.errors import UsageError
+import numpy as np
+
+from jaxflow.core.columns import mapped_file
+from jaxflow.core.errors import ChangedFileError, UsageError
 from jaxflow.core.extras import import_extra
+from jaxflow.core.files import file_stamp
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
+_TOO_LARGE_TO_SEND = 2**24  # bytes
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -25,13 +31,35 @@ def _pickler() -> type[pickle.Pickler]:
                 value.__module__ == "__main__" or "<" in getattr(value, "__qualname__", "")
             ):
                 return _cached, (value.__wrapped__, value.cache_parameters())
-            return super().reducer_override(value)
+            return _by_file(value) or super().reducer_override(value)
 
     return Pickler
 
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> Callable[..., object]:
     return functools.lru_cache(**parameters)(function)
+
+
+def _by_file(value: object) -> Reduced | None:
+    """A large array that is mapped from a file goes by the file's name, since it may not fit in memory."""
+    whole = (
+        mapped_file(value) if isinstance(value, np.ndarray) and value.nbytes >= _TOO_LARGE_TO_SEND else None
+    )
+    if whole is None or whole.mode != "r" or not os.path.exists(path := str(whole.filename)):
+        return None
+    assert isinstance(value, np.ndarray)
+    start, stamp = (
+        whole.offset + value.ctypes.data - whole.ctypes.data,
+        getattr(whole, "stamp", file_stamp(path)),
+    )
+    return _mapped, (path, stamp, value.shape, value.dtype, start, value.strides)
+
+
+def _mapped(path: str, stamp: str, *view: Any) -> np.ndarray:
+    if file_stamp(path) != stamp:
+        raise ChangedFileError(f"{path} is not the file that was mapped in the first process. Open it again.")
+    shape, dtype, start, strides = view
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), start, strides)
 
 
 def dump(value: object, file: IO[bytes]) -> None:

@@ -126,6 +126,18 @@ class Traces:
         self.weak = _WeakTraces(self)
         self.compiled_for = ShapeCount(label)
 
+    def __reduce__(self) -> tuple[Callable[..., "Traces"], tuple[object, ...]]:
+        """Programs cannot be pickled, so another process traces the function again, and must get the same."""
+        with self._lock:
+            self._refuse_changes()
+        if self._captured and (generator := self._captured.drawn_from()):
+            raise TraceError(
+                f"{self.label} draws from `{generator}`, so it would compute something else in another process.\n"
+                "    write:  random_map(lambda key, x: ...) with jax.random"
+            )
+        first = self._first[0] if self._first and self.closed_over else None
+        return _traced_again, (self.function, self.label, self.finish, self.sees_mask, first)
+
     @property
     def untraced(self) -> bool:
         return self._first is None
@@ -195,6 +207,19 @@ class Traces:
             return constant
         self.closed_over.append(constant)
         return len(self.closed_over) - 1
+
+
+def _traced_again(
+    function: Callable[..., Element],
+    label: str,
+    finish: Finish,
+    sees_mask: bool,
+    first: tuple[ElementSpec, ...] | None,
+) -> Traces:
+    traces = Traces(function, label, finish, sees_mask)
+    if first is not None:  # so that its constants get the slots that they had
+        traces.program(first, collect=True)
+    return traces
 
 
 class _WeakTraces:
