@@ -65,7 +65,11 @@ class LostFileError(UnreachableFileError, MissingFileError):
     """A file that should hold records is not there."""
 
 
-class ChangedFileError(FormatError, FatalRecordError):
+class BrokenFileError(FormatError, FatalRecordError):
+    """A file is damaged in a way that hides the records after the damage."""
+
+
+class ChangedFileError(BrokenFileError):
     """A file was cut or replaced after it was opened."""
 
 

@@ -7,12 +7,14 @@ from jaxflow.io.folders import class_names
 from jaxflow.io.idx import read_idx, read_mnist, write_idx
 from jaxflow.io.image_map import read_image_map
 from jaxflow.io.images import decode_image, read_image_folder
+from jaxflow.io.jsonl import read_jsonl
 from jaxflow.io.npy import read_npy
 from jaxflow.io.opening import DataWarning
 from jaxflow.io.parquet import read_parquet
 from jaxflow.io.streams import Stream
 from jaxflow.io.text import read_text_folder, read_text_lines
 from jaxflow.io.tfrecord import read_tfrecord
+from jaxflow.io.webdataset import read_webdataset
 
 __all__ = [
     "DataWarning",
@@ -24,12 +26,14 @@ __all__ = [
     "read_idx",
     "read_image_folder",
     "read_image_map",
+    "read_jsonl",
     "read_mnist",
     "read_npy",
     "read_parquet",
     "read_text_folder",
     "read_text_lines",
     "read_tfrecord",
+    "read_webdataset",
     "write_ctf",
     "write_idx",
 ]

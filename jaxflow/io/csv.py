@@ -8,12 +8,12 @@ import numpy as np
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
+from jaxflow.core.paths import Location, Paths, StorageOptions, expand
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.csv_cells import in_threads
 from jaxflow.io.csv_doubts import check_guessed_header, check_rows, check_titles
 from jaxflow.io.csv_table import TextTable
 from jaxflow.io.csv_values import TextColumn, decimal_mark
-from jaxflow.io.opening import Paths, expand_paths
 from jaxflow.io.table import find_column, to_column
 
 
@@ -31,8 +31,9 @@ def read_csv(
     skip_lines: Collection[int] = (),
     quotes: bool | None = None,
     encoding: str = "utf-8-sig",
+    storage_options: StorageOptions = None,
 ) -> Dataset:
-    """The rows of a table, plain or gzipped, as dicts. The table is read into memory.
+    """The rows of a table, plain, gzip or zstd, as dicts. The table is read into memory.
 
     The separator, header and decimal mark are found from the file; titles and empty rows are
     passed over. A column is int64, float64, bool, `datetime64` or `str`. A gap is NaN among
@@ -40,7 +41,7 @@ def read_csv(
     guessed: with `header`, `delimiter` and `dtypes`, no row is taken for a title, units or totals.
 
     Args:
-        path: A path, a glob pattern or a list of either.
+        path: A path, a URL, a pattern or a list of those.
         columns: The columns to read, in any letter case. Others are not parsed.
         dtypes: A dtype for all columns, or a dict with one for some.
         na_values: Further marks of a gap, for all columns or as a dict for some. Among numbers and
@@ -52,12 +53,13 @@ def read_csv(
         date_format: The `strptime` format of dates such as `01/02/2024`, which have two readings.
         skip_lines: Numbers of lines to leave out, counted from 1.
         quotes: Whether double quotes enclose cells.
+        storage_options: What fsspec needs to reach a URL.
     """
     return Dataset.from_tensor_slices(csv_columns(**locals()))
 
 
 def csv_columns(
-    path: Paths,
+    path: Paths | Location,
     *,
     columns: Sequence[str] | None = None,
     dtypes: Any = None,
@@ -70,6 +72,7 @@ def csv_columns(
     skip_lines: Collection[int] = (),
     quotes: bool | None = None,
     encoding: str = "utf-8-sig",
+    storage_options: StorageOptions = None,
 ) -> dict[str, Column]:
     """The columns of `read_csv`, in the file's order."""
     if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
@@ -96,7 +99,7 @@ def csv_columns(
     is_stated = is_cut_as_stated and dtypes is not None
     tables = [
         TextTable(file, **layout, encoding=encoding, gaps=gaps, is_stated=is_stated)
-        for file in expand_paths(path)
+        for file in expand(path, storage_options)
     ]
     first, chosen = tables[0], []
     for table in tables:

@@ -7,10 +7,10 @@ import io
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from jaxflow.core.errors import FormatError
+from jaxflow.core.paths import Location
 from jaxflow.io.csv_values import GAPS, is_number
 
 # Of separators that fit equally well, the one less likely to be inside a value comes first.
@@ -44,7 +44,7 @@ class Layout:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         text: str,
         *,
         delimiter: str,

@@ -4,11 +4,11 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
+from jaxflow.core.paths import Location
 from jaxflow.io.csv_cells import PieceParser, in_threads
 from jaxflow.io.csv_layout import Layout, Row, find_delimiter, rows_of
 from jaxflow.io.csv_text import (
@@ -27,7 +27,7 @@ class TextTable:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         *,
         delimiter: str | None,
         header: bool | None,
@@ -39,7 +39,9 @@ class TextTable:
     ) -> None:
         self.path, self._encoding, self._skipped = path, encoding, set(skip_lines)
         # A pipe can be read only once.
-        self._piped = None if path.is_file() else list(line_pieces(path, encoding))
+        self._piped = (
+            None if path.local is None or path.local.is_file() else list(line_pieces(path, encoding))
+        )
         self._is_spaced = self._is_fenced = False
         start = self._decoded(next(self._lines(), b""))
         if "\0" in start[:8]:

@@ -5,10 +5,10 @@ import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
+from jaxflow.core.paths import Location
 from jaxflow.io.opening import decoding_errors, open_bytes, open_text
 
 PIECE_BYTES = 1 << 21
@@ -23,7 +23,7 @@ class StrayQuoteError(Exception):
         self.before = before
 
 
-def line_pieces(path: Path, encoding: str) -> Iterator[bytes]:
+def line_pieces(path: Location, encoding: str) -> Iterator[bytes]:
     """The file in pieces of whole lines, which end in LF or CRLF."""
     with decoding_errors(path, encoding):
         name = codecs.lookup(encoding).name

@@ -13,6 +13,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.files import PathLike
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
@@ -34,10 +35,11 @@ def read_ctf(
     dtype: Any = "float32",
     max_errors: int = 0,
     skip_sequence_ids: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """The sequences of a CNTK Text Format file, each a dict from stream name to array.
 
-    The file, plain or gzipped, is parsed into memory at once, and sparse streams stay sparse
+    The file, plain, gzip or zstd, is parsed into memory at once, and sparse streams stay sparse
     there. See `Stream` for the shapes.
 
     Args:
@@ -48,12 +50,14 @@ def read_ctf(
         skip_sequence_ids: Make each line a sequence, whatever its id.
     """
     streams = checked_streams(streams)
-    columns = ctf_columns(path, streams, dialect, dtype, max_errors, skip_sequence_ids)
+    columns = ctf_columns(
+        locate(path, storage_options), streams, dialect, dtype, max_errors, skip_sequence_ids
+    )
     return Dataset.from_tensor_slices(StreamColumns(streams, columns))
 
 
 def ctf_columns(
-    path: PathLike,
+    path: PathLike | Location,
     streams: Sequence[Stream],
     dialect: str = "cntk",
     dtype: Any = "float32",
@@ -126,7 +130,7 @@ class StreamColumns(Column):
         return repr({name: column.fingerprint() for name, column in self.columns.items()})
 
 
-def stream_names(path: PathLike) -> list[str]:
+def stream_names(path: PathLike | Location) -> list[str]:
     """The streams on a file's first lines."""
     text = next(_pieces(path), b"")
     return [
@@ -134,7 +138,7 @@ def stream_names(path: PathLike) -> list[str]:
     ]
 
 
-def infer_streams(path: PathLike) -> list[Stream]:
+def infer_streams(path: PathLike | Location) -> list[Stream]:
     """Streams that fit a file: a dense one as wide as its first samples, a sparse one as its indices."""
     text, streams = next(_pieces(path), b"").decode(errors="replace"), []
     for name in stream_names(path):
@@ -150,7 +154,7 @@ def infer_streams(path: PathLike) -> list[Stream]:
     return [Stream(stream.name, dims.get(stream.name, stream.dim), stream.sparse) for stream in streams]
 
 
-def _pieces(path: PathLike) -> Iterator[bytes]:
+def _pieces(path: PathLike | Location) -> Iterator[bytes]:
     # Comments may be in any encoding, so bytes that are not UTF-8 pass through.
     with open_text(path, errors="surrogateescape") as file:
         while text := file.read(_PIECE_CHARACTERS):
@@ -165,7 +169,7 @@ def _pieces(path: PathLike) -> Iterator[bytes]:
 
 
 def _parse(
-    path: PathLike, streams: Sequence[Stream], dtype: np.dtype, anndotnet: bool
+    path: PathLike | Location, streams: Sequence[Stream], dtype: np.dtype, anndotnet: bool
 ) -> Iterator[ParsedLines]:
     line, workers = 1, min(4, os.cpu_count() or 1)
     pending: collections.deque[Future[ParsedLines]] = collections.deque()
@@ -181,7 +185,7 @@ def _parse(
 class _Faults:
     """The faulty lines so far, which raise once there are more than `allowed`."""
 
-    def __init__(self, path: PathLike, allowed: int) -> None:
+    def __init__(self, path: PathLike | Location, allowed: int) -> None:
         self.path, self.allowed = path, allowed
         self.lines: set[int] = set()
         self.first: Finding | None = None
@@ -206,14 +210,14 @@ class _Faults:
             )
 
 
-def _report_remarks(path: PathLike, pieces: list[ParsedLines]) -> None:
+def _report_remarks(path: PathLike | Location, pieces: list[ParsedLines]) -> None:
     for kind in dict.fromkeys(kind for piece in pieces for kind in piece.remarks):
         found = [piece.remarks[kind] for piece in pieces if kind in piece.remarks]
         count = sum(len(finding.lines) for finding in found)
         warn(f"{path}, line {found[0].lines[0]}: {found[0].text}. This happens {count} time(s) in the file.")
 
 
-def _sequence_starts(path: PathLike, pieces: list[ParsedLines], skip_ids: bool) -> np.ndarray:
+def _sequence_starts(path: PathLike | Location, pieces: list[ParsedLines], skip_ids: bool) -> np.ndarray:
     """The first line with data of each sequence."""
     if not any(len(piece.lines) for piece in pieces):
         raise FormatError(f"{path} holds no CTF samples, which look like `|features 1 2 3`.")

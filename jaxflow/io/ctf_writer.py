@@ -11,16 +11,20 @@ import numpy as np
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.extras import import_extra
-from jaxflow.core.files import PathLike, atomic_write
+from jaxflow.core.files import PathLike
+from jaxflow.core.paths import StorageOptions, locate
 from jaxflow.core.spec import Spec, spec_bytes
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.opening import as_path
 from jaxflow.io.runs import offsets_of
 from jaxflow.io.streams import Stream, checked_streams
 
 
 def write_ctf(
-    path: PathLike, data: Dataset | Mapping[str, Any], streams: Sequence[Stream] | None = None
+    path: PathLike,
+    data: Dataset | Mapping[str, Any],
+    streams: Sequence[Stream] | None = None,
+    *,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write a dataset of dicts, or a dict of arrays, as a CTF file, gzipped if `path` ends in `.gz`.
 
@@ -55,10 +59,10 @@ def write_ctf(
     layouts = [_Layout(stream, specs[stream.name]) for stream in streams]
     with_ids = any(layout.is_sequence for layout in layouts)
 
-    path, elements = as_path(path), iter(data.as_numpy_iterator())
+    target, elements = locate(path, storage_options), iter(data.as_numpy_iterator())
     block = int(np.clip((1 << 20) // max(spec_bytes(specs), 1), 1, 4096))
-    with atomic_write(path) as raw, contextlib.ExitStack() as stack:
-        zipped = path.suffix.lower() == ".gz"
+    with target.write() as raw, contextlib.ExitStack() as stack:
+        zipped = target.name.lower().endswith(".gz")
         file = stack.enter_context(gzip.GzipFile("", "wb", 6, raw, 0)) if zipped else raw
         for first in itertools.count(0, block):
             if not (group := list(itertools.islice(elements, block))):

@@ -6,19 +6,47 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jaxflow.core.columns import ArrayColumn, object_array
-from jaxflow.core.errors import ArgumentError, MissingFileError
+from jaxflow.core.aliases import Block
+from jaxflow.core.columns import ArrayColumn, Column, object_array
+from jaxflow.core.errors import ArgumentError, FileError, MissingFileError
 from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.paths import File, Location, StorageOptions, in_parallel, locate
 from jaxflow.core.spec import Spec
-from jaxflow.io.opening import as_path, warn
+from jaxflow.io.opening import warn
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
-def class_names(directory: PathLike) -> list[str]:
+def class_names(directory: PathLike | Location, *, storage_options: StorageOptions = None) -> list[str]:
     """The classes of an image or text folder: its subfolders, sorted. A label is a place in this list."""
-    with file_errors(directory), os.scandir(as_path(directory)) as entries:
-        return sorted(entry.name for entry in entries if entry.is_dir() and _is_visible(entry.name))
+    folder = locate(directory, storage_options)
+    require_folder(folder)
+    return [child.name for child in folder.children() if child.is_folder() and _is_visible(child.name)]
+
+
+def require_folder(folder: Location) -> None:
+    if not folder.is_folder():
+        folder.file()
+        raise FileError(f"Cannot read {folder}: it is a file, and a folder is needed.")
+
+
+class FetchedFiles(Column):
+    """The URL and the bytes of each file. Those of a batch are fetched side by side."""
+
+    spec = Spec((), str), Spec((), bytes)
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def read(self, rows: np.ndarray) -> Block:
+        files = [self.files[row] for row in rows.tolist()]
+        return object_array(map(str, files)), object_array(in_parallel(File.read, files))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(ascii([file.stamp for file in self.files]).encode()).hexdigest()
 
 
 class FileColumn(ArrayColumn):
@@ -37,9 +65,10 @@ class FileColumn(ArrayColumn):
 
 
 def labelled_files(
-    directory: PathLike, suffixes: Collection[str], classes: Sequence[str] | None
-) -> tuple[FileColumn, ArrayColumn]:
+    directory: PathLike | Location, suffixes: Collection[str], classes: Sequence[str] | None
+) -> tuple[FileColumn | FetchedFiles, ArrayColumn]:
     """The files at any depth under each class's subfolder, sorted, and their labels."""
+    directory = locate(directory)
     present = class_names(directory)
     classes = present if classes is None else list(classes)
     if len(set(classes)) < len(classes):
@@ -48,13 +77,16 @@ def labelled_files(
         warn(f"{directory} has no subfolder for the classes {unknown}. Its subfolders are {present}.")
     paths: list[str] = []
     counts, skipped = [], []
+    listings = in_parallel(_remote_files, [] if directory.local else [directory / name for name in classes])
+    remote = dict(zip(classes, listings, strict=False))
     for name in classes:
-        with file_errors(directory):
-            files = (
-                sorted(_files_under(str(as_path(directory).absolute() / name), set()))
-                if name in present
-                else []
-            )
+        if name not in present:
+            files = []
+        elif directory.local is None:
+            files = sorted(remote[name])
+        else:
+            with file_errors(directory.local):
+                files = sorted(_files_under(str(directory.local.absolute() / name), set()))
         skipped += [file for file in files if not file.lower().endswith(tuple(suffixes))]
         files = [file for file in files if file.lower().endswith(tuple(suffixes))]
         paths += files
@@ -66,7 +98,15 @@ def labelled_files(
         )
     if skipped:
         warn(f"{directory}: {len(skipped)} file(s) of other types were skipped, such as {skipped[0]}.")
-    return FileColumn(paths), ArrayColumn(np.repeat(np.arange(len(classes), dtype=np.int32), counts))
+    by_url = {url: file for listing in remote.values() for url, file in listing.items()}
+    column = FileColumn(paths) if directory.local else FetchedFiles([by_url[url] for url in paths])
+    return column, ArrayColumn(np.repeat(np.arange(len(classes), dtype=np.int32), counts))
+
+
+def _remote_files(folder: Location) -> dict[str, File]:
+    return {
+        str(file): file for name, file in folder.files().items() if all(map(_is_visible, name.split("/")))
+    }
 
 
 def _is_visible(name: str) -> bool:

@@ -1,18 +1,20 @@
 """IDX, the container of MNIST and its relatives."""
 
 import gzip
+import io
 import math
 import re
 import struct
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxflow.core.errors import ArgumentError, DataError, FormatError, MissingFileError
-from jaxflow.core.files import PathLike, atomic_write, file_errors
+from jaxflow.core.files import PathLike
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.opening import as_path, open_bytes
+from jaxflow.io.folders import require_folder
+from jaxflow.io.opening import open_bytes
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: "i2", 0x0C: "i4", 0x0D: "f4", 0x0E: "f8"}
 _CODES = {np.dtype(name): code for code, name in _DTYPES.items()}
@@ -20,13 +22,14 @@ _MAX_RANK, _MAX_BYTES = 32, 1 << 36
 # No stream of deflate unpacks to more than this many times its size.
 _MAX_GZIP_RATIO = 1032
 _FILE_NAME = re.compile(
-    r"(?P<prefix>.*?)(?P<part>train|t10k|test)[-_.](?P<role>images|labels)([-_.]idx\d?([-_.]\w+?)?)?(\.gz)?",
+    r"(?P<prefix>.*?)(?P<part>train|t10k|test)[-_.](?P<role>images|labels)([-_.]idx\d?([-_.]\w+?)?)?(\.gz|\.zst)?",
     re.IGNORECASE,
 )
 
 
-def read_idx(path: PathLike) -> np.ndarray:
-    """The array in an IDX file, plain or gzipped, in the machine's byte order."""
+def read_idx(path: PathLike | Location, *, storage_options: StorageOptions = None) -> np.ndarray:
+    """The array in an IDX file, plain, gzip or zstd, in the machine's byte order."""
+    path = locate(path, storage_options)
     with open_bytes(path) as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES or magic[3] > _MAX_RANK:
@@ -42,8 +45,8 @@ def read_idx(path: PathLike) -> np.ndarray:
         promise = f"its header promises {dtype} of shape {shape}, which is {expected} bytes"
         if expected > _MAX_BYTES:
             raise FormatError(f"{path} is damaged or too large: {promise}, and at most 64 GiB are read.")
-        ratio = _MAX_GZIP_RATIO if isinstance(file, gzip.GzipFile) else 1
-        if as_path(path).is_file() and expected > (size := as_path(path).stat().st_size) * ratio:
+        ratio = {io.BufferedReader: 1, gzip.GzipFile: _MAX_GZIP_RATIO}.get(type(file), _MAX_BYTES)
+        if path.local and path.local.is_file() and expected > (size := path.file().size) * ratio:
             raise FormatError(
                 f"{path} is cut or damaged: {promise}, but the file has {size}. Fetch it again."
             )
@@ -60,13 +63,13 @@ def read_idx(path: PathLike) -> np.ndarray:
     return np.frombuffer(body, dtype.newbyteorder(">")).astype(dtype, copy=False).reshape(shape)
 
 
-def write_idx(path: PathLike, array: Any) -> None:
+def write_idx(path: PathLike, array: Any, *, storage_options: StorageOptions = None) -> None:
     """Write an array as an IDX file, gzipped if `path` ends in `.gz`.
 
     IDX has uint8, int8, int16, int32, float32 and float64. Other integers are stored as int32
     if they fit, booleans as uint8 and float16 as float32.
     """
-    path, array = as_path(path), np.asarray(array)
+    target, array = locate(path, storage_options), np.asarray(array)
     dtype = array.dtype.newbyteorder("=")
     if dtype not in _CODES:
         dtype = np.dtype({"b": "u1", "f": "f4"}.get(dtype.kind, "i4"))
@@ -79,18 +82,20 @@ def write_idx(path: PathLike, array: Any) -> None:
         raise DataError(f"Cannot write {path}: IDX cannot hold the shape {array.shape}.")
     header = struct.pack(f">HBB{array.ndim}I", 0, _CODES[dtype], array.ndim, *array.shape)
     content = header + array.astype(dtype.newbyteorder(">"), copy=False).tobytes()
-    with atomic_write(path) as file:
-        file.write(gzip.compress(content, 6, mtime=0) if path.suffix.lower() == ".gz" else content)
+    with target.write() as file:
+        file.write(gzip.compress(content, 6, mtime=0) if target.name.lower().endswith(".gz") else content)
 
 
-def read_mnist(directory: PathLike, *, prefix: str | None = None) -> tuple[Dataset, Dataset]:
+def read_mnist(
+    directory: PathLike, *, prefix: str | None = None, storage_options: StorageOptions = None
+) -> tuple[Dataset, Dataset]:
     """The `(train, test)` datasets of `(image, label)` in a folder of four IDX files, on the device.
 
     The files are named like `train-images-idx3-ubyte.gz` and `t10k-labels.idx1-ubyte`. Labels
     become int32. Where a folder holds several sets, `prefix` picks one: `"emnist-letters"`.
     Files named `emnist-...` store their images transposed, and are turned upright.
     """
-    files = find_idx_files(directory, prefix)
+    files = find_idx_files(locate(directory, storage_options), prefix)
     train, test = (read_idx_part(directory, files, part) for part in ("train", "test"))
     if train[0].shape[1:] != test[0].shape[1:]:
         raise FormatError(
@@ -100,14 +105,17 @@ def read_mnist(directory: PathLike, *, prefix: str | None = None) -> tuple[Datas
     return Dataset.from_tensor_slices(train), Dataset.from_tensor_slices(test)
 
 
-def find_idx_files(directory: PathLike, prefix: str | None = None) -> dict[tuple[str, str], Path]:
+def find_idx_files(
+    directory: PathLike | Location, prefix: str | None = None
+) -> dict[tuple[str, str], Location]:
     """A folder's IDX files, by `("train" or "test", "images" or "labels")`."""
-    sets: dict[str, dict[tuple[str, str], Path]] = {}
-    with file_errors(directory):
-        # Sorted, an unpacked file comes before its archive. Some unpackers put it in a folder of its name.
-        for path in sorted(as_path(directory).iterdir()):
-            path = path / path.name if path.is_dir() else path
-            if (name := _FILE_NAME.fullmatch(path.name)) and path.name[0] != "." and path.is_file():
+    sets: dict[str, dict[tuple[str, str], Location]] = {}
+    require_folder(folder := locate(directory))
+    # Sorted, an unpacked file comes before its archive. Some unpackers put it in a folder of its name.
+    for path in folder.children():
+        if (name := _FILE_NAME.fullmatch(path.name)) and path.name[0] != ".":
+            path = path / path.name if path.is_folder() else path
+            if path.exists() and not path.is_folder():
                 key = "train" if name["part"].lower() == "train" else "test", name["role"].lower()
                 sets.setdefault(name["prefix"].rstrip("-_."), {}).setdefault(key, path)
     if prefix is None and len(sets) < 2:
@@ -118,7 +126,7 @@ def find_idx_files(directory: PathLike, prefix: str | None = None) -> dict[tuple
 
 
 def read_idx_part(
-    directory: PathLike, files: dict[tuple[str, str], Path], part: str
+    directory: PathLike | Location, files: dict[tuple[str, str], Location], part: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """The images and labels of the training or the test part of what `find_idx_files` found."""
     for role, rank in (("images", 3), ("labels", 1)):

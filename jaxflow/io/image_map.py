@@ -4,6 +4,7 @@ import base64
 import binascii
 import functools
 import os
+import posixpath
 import re
 import threading
 import zipfile
@@ -14,12 +15,13 @@ import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import ArrayColumn
-from jaxflow.core.errors import FormatError, MissingFileError
+from jaxflow.core.errors import BrokenFileError, FormatError, MissingFileError
 from jaxflow.core.files import PathLike, file_errors, file_stamp
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.folders import FileColumn
 from jaxflow.io.images import ImageDecoder
-from jaxflow.io.opening import as_path, open_text
+from jaxflow.io.opening import open_text
 
 _LABEL = re.compile(r"\d{1,9}(\.\d*)?([eE]\+?\d{1,2})?", re.ASCII)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}={0,2}")
@@ -38,26 +40,31 @@ def read_image_map(
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
     encoding: str = "utf-8-sig",
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """`(image, label)` for each line of a CNTK image map, decoded as by `decode_image`.
 
     A line is `[key TAB] path TAB label`, or `[key TAB] label TAB base64`. A path may start with
     `...` for the map's folder and may point into an archive, as `images.zip@/cat.jpg`. A relative
-    path is looked for in the working directory, as CNTK does, and then beside the map.
+    path is looked for in the working directory, as CNTK does, and then beside the map; in a map at
+    a URL, only beside it.
     With `num_classes`, a label beyond it is an error.
     """
     decoder = ImageDecoder.of(channels, image_size, interpolation, crop_to_aspect_ratio)
-    locations, labels = map_entries(path, num_classes, encoding)
+    listing = locate(path, storage_options)
+    locations, labels = map_entries(listing, num_classes, encoding)
     rows = Dataset.from_tensor_slices((locations, ArrayColumn(np.array(labels, np.int32))))
-    return rows.host_map(functools.partial(_decode, decoder), element_spec=decoder.element_spec)
+    decode = functools.partial(_decode, decoder) if listing.local else _Beside(listing, decoder)
+    return rows.host_map(decode, element_spec=decoder.element_spec)
 
 
 def map_entries(
-    path: PathLike, num_classes: int | None = None, encoding: str = "utf-8-sig"
+    path: PathLike | Location, num_classes: int | None = None, encoding: str = "utf-8-sig"
 ) -> tuple[FileColumn, list[int]]:
     """Where each image of a map is, and its label."""
     limit = 2**31 if num_classes is None else integer(num_classes, "num_classes", 1)
-    folder = str(as_path(path).absolute().parent)
+    path = locate(path)
+    folder = str(path.absolute().parent) if path.local else None
     locations, labels, files = [], [], dict[str, None]()
     with open_text(path, encoding) as lines:
         for number, line in enumerate(lines, 1):
@@ -90,7 +97,9 @@ def map_entries(
     return FileColumn(locations, files), labels
 
 
-def _find(name: str, folder: str) -> str:
+def _find(name: str, folder: str | None) -> str:
+    if folder is None:
+        return posixpath.normpath(name.removeprefix(".../").lstrip("/"))
     if name.startswith(".../"):
         return os.path.join(folder, name[4:].lstrip("/"))
     # A missing file is reported when it is read, where ignore_errors() can skip it.
@@ -108,6 +117,23 @@ def _decode(decoder: ImageDecoder, location: str, label: np.int32) -> tuple[np.n
         archive, member = location.split(_MEMBER)
         return decoder.decode(_read_member(archive, member), f"{archive}@/{member}"), label
     return decoder(location, label)
+
+
+class _Beside:
+    """Decodes the entries of a map at a URL."""
+
+    def __init__(self, listing: Location, decoder: ImageDecoder) -> None:
+        self.folder, self.decoder = listing.parent, decoder
+
+    def __call__(self, location: str, label: np.int32) -> tuple[np.ndarray, np.int32]:
+        if _INLINE in location:
+            return _decode(self.decoder, location, label)
+        if _MEMBER in location:
+            raise BrokenFileError(
+                f"{self.folder / location.split(_MEMBER)[0]} is a zip archive at a URL. Copy it and the map to a disk."
+            )
+        file = self.folder / location
+        return self.decoder.decode(file.read_bytes(), str(file)), label
 
 
 @functools.lru_cache(16)

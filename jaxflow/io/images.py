@@ -1,7 +1,7 @@
 """Image files, and folders of them."""
 
+import functools
 import io
-import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.paths import StorageOptions, locate
 from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.folders import labelled_files
-from jaxflow.io.opening import as_path
 from jaxflow.io.raw_pixels import stored_values
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm")
@@ -37,6 +37,7 @@ def decode_image(
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
     raw: bool = False,
+    storage_options: StorageOptions = None,
 ) -> np.ndarray:
     """An image as uint8 of shape `(height, width, channels)`, turned upright by its EXIF tag.
 
@@ -56,7 +57,8 @@ def decode_image(
         decoder = _RawDecoder(channels, decoder.size, "nearest", crop_to_aspect_ratio)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
         return decoder.decode(bytes(path_or_bytes), f"The image of {len(path_or_bytes)} bytes")
-    return decoder.read(os.fspath(as_path(path_or_bytes)))
+    location = locate(path_or_bytes, storage_options)
+    return decoder.decode(location.read_bytes(), str(location))
 
 
 def read_image_folder(
@@ -67,6 +69,7 @@ def read_image_folder(
     class_names: Sequence[str] | None = None,
     interpolation: str = "bilinear",
     crop_to_aspect_ratio: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """`(image, label)` for each image in a folder that has a subfolder for each class.
 
@@ -75,8 +78,16 @@ def read_image_folder(
     default it is `jf.io.class_names(directory)`. Files come sorted by class, so shuffle them.
     """
     decoder = ImageDecoder.of(channels, image_size, interpolation, crop_to_aspect_ratio)
-    files = Dataset.from_tensor_slices(labelled_files(directory, IMAGE_SUFFIXES, class_names))
-    return files.host_map(decoder, element_spec=decoder.element_spec)
+    folder = locate(directory, storage_options)
+    files = Dataset.from_tensor_slices(labelled_files(folder, IMAGE_SUFFIXES, class_names))
+    decode = decoder if folder.local else functools.partial(_decode_fetched, decoder)
+    return files.host_map(decode, element_spec=decoder.element_spec)
+
+
+def _decode_fetched(
+    decoder: "ImageDecoder", file: tuple[str, bytes], label: np.int32
+) -> tuple[np.ndarray, np.int32]:
+    return decoder.decode(file[1], file[0]), label
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,18 @@
 """Finding and opening input files, with failures as errors that name them."""
 
 import contextlib
-import glob
-import gzip
 import inspect
 import io
 import os
 import warnings
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jaxflow.core.errors import ArgumentError, Error, FormatError, MissingFileError, UsageError
+from jaxflow.core.errors import ArgumentError, Error, FormatError, UsageError
 from jaxflow.core.files import PathLike, file_errors, refuse_url
-
-GZIP_MAGIC = b"\x1f\x8b"
-Paths = PathLike | Iterable[PathLike]
+from jaxflow.core.paths import Location, Paths, expand, locate, pieces_of
+from jaxflow.io.compression import PieceReader, unpacking
 
 
 class DataWarning(Error, UserWarning):
@@ -39,32 +35,34 @@ def as_path(path: Any) -> Path:
 
 
 def expand_paths(paths: Paths) -> list[Path]:
-    """The files meant by a path, a glob pattern (its matches sorted) or a list of either."""
-    found: list[Path] = []
-    for path in map(
-        as_path, paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    ):
-        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        if not matches:
-            raise MissingFileError(f"Cannot read {path}: no file has that name or matches it.")
-        found += matches
-    if not found:
-        raise ArgumentError("The list of files is empty.")
-    return found
+    """Like `expand`, where only local paths will do."""
+    return [location.local or as_path(str(location)) for location in expand(paths)]
+
+
+def column_names(columns: Iterable[str] | None) -> list[str] | None:
+    names = (
+        None if columns is None else [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    )
+    if names == [] or not all(isinstance(name, str) for name in names or ()):
+        raise ArgumentError(f"columns must name at least one column, or be None for all, not {columns!r}.")
+    return names
 
 
 @contextlib.contextmanager
-def open_bytes(path: PathLike) -> Iterator[Any]:
-    """A file's bytes, unpacked if they are gzipped, whatever the file is called."""
-    with file_errors(path), open(as_path(path), "rb") as file:
-        try:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == GZIP_MAGIC else file
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise FormatError(f"{path} is a cut or damaged gzip file ({error}). Fetch it again.") from error
+def open_bytes(path: PathLike | Location) -> Iterator[Any]:
+    """A file's bytes from its start, unpacked if they are gzip or zstd, whatever the file is called."""
+    location = locate(path)
+    with contextlib.ExitStack() as stack:
+        if location.local is None:
+            file = io.BufferedReader(PieceReader(next(pieces_of([location.file()], gradually=True))))
+        else:
+            stack.enter_context(file_errors(location.local))
+            file = stack.enter_context(open(location.local, "rb"))
+        yield stack.enter_context(unpacking(file, location))
 
 
 @contextlib.contextmanager
-def open_text(path: PathLike, encoding: str = "utf-8-sig", **options: Any) -> Iterator[TextIO]:
+def open_text(path: PathLike | Location, encoding: str = "utf-8-sig", **options: Any) -> Iterator[TextIO]:
     """A file's text. Unless `newline` says otherwise, every kind of line end reads as LF."""
     with (
         open_bytes(path) as file,

@@ -1,114 +1,148 @@
 """Records that stay in their files and are read by number."""
 
-import contextlib
-import mmap
-import os
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxflow.core.errors import FormatError
-from jaxflow.core.files import file_errors, file_stamp
+from jaxflow.core.errors import ChangedFileError, FormatError
+from jaxflow.core.paths import File, Pieces, in_parallel, pieces_of
+from jaxflow.io.framing import Framing, unskippable
+from jaxflow.io.indexes import indexes_of
 from jaxflow.io.runs import offsets_of
+from jaxflow.io.spool import Spool
+
+# Seeded block shuffles depend on this.
+_BLOCK_BYTES = 1 << 21
+# The most of one compressed file that is loaded into memory. More goes to a temporary file.
+_MOST_IN_MEMORY = 1 << 25
+# Between two records of a URL, so many bytes cost less than another request.
+_GAP_BYTES = 1 << 12
 
 
 class Spans:
-    """The records of several files, each a span of bytes.
+    """The records of several files, each a span of bytes. No file is held open, since there may be thousands.
 
-    A compressed file has no random access, so it is unpacked into a temporary file. No other file
-    is held open, because a dataset may have thousands.
-
-    Args:
-        unpack: Gives a file's unpacked bytes in pieces, or None if it is not compressed.
-        index: Gives the offsets in a file's bytes at which its records start, and the last one stops.
+    A compressed file can only be read from its start, so it is one block. If it is unpacked again and again
+    for a few records each time, it is kept unpacked in a temporary file.
     """
 
-    def __init__(
-        self,
-        paths: list[Path],
-        unpack: Callable[[Path], Iterable[bytes] | None],
-        index: Callable[[Path, memoryview], np.ndarray],
-    ) -> None:
-        self.paths, self._absolute = paths, [path.absolute() for path in paths]
-        self._stamps = [file_stamp(path) for path in paths]
-        self._spool: IO[bytes] | None = None
-        self._spooled: set[int] = set()
-        self._offsets = []
-        for number, path in enumerate(paths):
-            with file_errors(path):
-                start = 0 if (pieces := unpack(path)) is None else self._add_to_spool(number, pieces)
-                if self._spool is not None and pieces is not None:
-                    content = _mapped(self._spool)
-                else:
-                    with self._open(number) as file:
-                        content = _mapped(file)
-                self._offsets.append(index(path, memoryview(content)[start:]) + start)
-        self._firsts = offsets_of(np.array([len(offsets) - 1 for offsets in self._offsets]))
+    def __init__(self, files: Sequence[File], framing: Framing, keep_indexes: bool = True) -> None:
+        self.files, self.framing = files, framing
+        self._indexes = indexes_of(files, framing, keep_indexes)
+        self._firsts = offsets_of(np.array([len(index.offsets) - 1 for index in self._indexes]))
+        self.is_plain = all(index.is_plain for index in self._indexes)
+        self._spool = Spool()
+        self._wasted = [0] * len(files)  # bytes that were unpacked and not wanted
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
-    def fingerprint(self) -> str:
-        return "|".join(self._stamps)
-
-    def locate(self, row: int) -> tuple[Path, int]:
+    def place(self, row: int) -> str:
         """The file of a record, and its number there."""
-        number = int(np.searchsorted(self._firsts, row, side="right")) - 1
-        return self.paths[number], int(row - self._firsts[number])
+        number = self._file_of(row)
+        return self.framing.place(
+            self.files[number], self._indexes[number].number_of(row - self._firsts[number])
+        )
 
-    def blocks(self, size: int) -> Iterator[np.ndarray]:
-        """All the rows, in groups of about `size` bytes."""
-        for first, offsets in zip(self._firsts, self._offsets, strict=False):
-            cuts = np.flatnonzero(np.diff(offsets[:-1] // size)) + 1
-            yield from filter(len, np.split(first + np.arange(len(offsets) - 1), cuts))
+    def blocks(self) -> list[int]:
+        """How many records there are in each unit that is read together."""
+        counts: list[int] = []
+        for offsets, _, is_plain in self._indexes:
+            cuts = np.flatnonzero(np.diff(offsets[:-1] // _BLOCK_BYTES)) + 1 if is_plain else []
+            counts += np.diff([0, *cuts, len(offsets) - 1]).tolist()
+        return list(filter(None, counts))
 
-    def read(self, rows: np.ndarray) -> tuple[bytes, np.ndarray, np.ndarray]:
-        """Bytes that hold these records, and where each starts and stops in them."""
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        """Any rows, in any order."""
         unique, inverse = np.unique(rows, return_inverse=True)
         cuts = np.searchsorted(unique, self._firsts)
-        pieces, sizes = [], [np.zeros(0, np.int64)]
-        for number in np.flatnonzero(np.diff(cuts)).tolist():
-            local = unique[cuts[number] : cuts[number + 1]] - self._firsts[number]
-            starts, stops = self._offsets[number][local], self._offsets[number][local + 1]
-            sizes.append(stops - starts)
-            # Neighbouring records are read together.
-            apart = np.concatenate([[True], starts[1:] != stops[:-1], [True]])
-            with file_errors(self.paths[number]), self._open(number) as file:
-                for start, stop in zip(starts[apart[:-1]].tolist(), stops[apart[1:]].tolist(), strict=True):
-                    file.seek(start)
-                    pieces.append(file.read(stop - start))
-        bounds = offsets_of(np.concatenate(sizes))
-        return b"".join(pieces), bounds[inverse], bounds[inverse + 1]
+        numbers = np.flatnonzero(np.diff(cuts)).tolist()
 
-    @contextlib.contextmanager
-    def _open(self, number: int) -> Iterator[Any]:
-        if number in self._spooled:
-            # Threads and forked processes share the file's position, but each map has its own.
-            assert self._spool is not None
-            with mmap.mmap(self._spool.fileno(), 0, access=mmap.ACCESS_READ) as view:
-                yield view
+        def of_file(number: int) -> list[bytes]:
+            return self._records(number, unique[cuts[number] : cuts[number + 1]])
+
+        waits = any(self.files[number].location.local is None for number in numbers)
+        records = list(itertools.chain.from_iterable(in_parallel(of_file, numbers, 8 if waits else 1)))
+        return [records[place] for place in inverse.tolist()]
+
+    def load(self, rows: np.ndarray) -> tuple[Callable[[np.ndarray], list[bytes]], int]:
+        """What gives any of these ascending rows of one block, by their places among them; and its memory."""
+        number = self._file_of(rows[0])
+        starts, stops = self._spans(number, rows)
+        size = int((stops - starts).sum())
+        if self._indexes[number].is_plain or size <= _MOST_IN_MEMORY:
+            records = self._records(number, rows)
+            return lambda places: [records[place] for place in places.tolist()], size + 41 * len(rows)
+        spool = self._spool if 2 * size < self._indexes[number].offsets[-1] else Spool()
+
+        def read(places: np.ndarray) -> list[bytes]:
+            ranges = zip(starts[places].tolist(), stops[places].tolist(), strict=True)
+            return spool.read(self.files[number], self._unpacked(number), ranges)
+
+        read(rows[:0])
+        return read, _MOST_IN_MEMORY
+
+    def in_order(self) -> Iterator[tuple[np.ndarray, list[bytes]]]:
+        """All the rows and their records, a few megabytes at a time."""
+        for file, first, pieces in zip(self.files, self._firsts, pieces_of(self.files), strict=False):
+            for run in self.framing.runs(self.framing.unpacked(pieces, file)[0], file):
+                if records := run.records():
+                    yield first + np.arange(len(records)), records
+                    first += len(records)
+
+    def _file_of(self, row: int) -> int:
+        return int(np.searchsorted(self._firsts, row, side="right")) - 1
+
+    def _spans(self, number: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        offsets, own = self._indexes[number].offsets, rows - self._firsts[number]
+        return offsets[own], offsets[own + 1]
+
+    def _records(self, number: int, rows: np.ndarray) -> list[bytes]:
+        """Distinct, ascending rows of one file."""
+        file, index = self.files[number], self._indexes[number]
+        starts, stops = self._spans(number, rows)
+        if not index.is_plain:
+            if self._wasted[number] > index.offsets[-1]:
+                ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+                return self._spool.read(file, self._unpacked(number), ranges)
+            self._wasted[number] += int(stops[-1] - (stops - starts).sum())
+            return list(_picked(self._unpacked(number, stops[-1]), starts.tolist(), stops.tolist()))
+        # Neighbours are read together.
+        is_first = np.append(True, starts[1:] - stops[:-1] > _GAP_BYTES * (file.location.local is None))
+        firsts, owners = starts[is_first], np.cumsum(is_first) - 1
+        data = file.read_ranges(
+            list(zip(firsts.tolist(), stops[np.roll(is_first, -1)].tolist(), strict=True))
+        )
+        spans = zip(owners.tolist(), *(np.stack([starts, stops]) - firsts[owners]).tolist(), strict=True)
+        return [data[owner][start:stop] for owner, start, stop in spans]
+
+    def _unpacked(self, number: int, needed: int | None = None) -> Pieces:
+        file, size, whole = self.files[number], 0, self._indexes[number].offsets[-1]
+        is_a_look = needed is not None and 8 * needed < whole
+        try:
+            for piece in self.framing.unpacked(next(pieces_of([file], gradually=is_a_look)), file)[0]:
+                size += len(piece)
+                yield piece
+        except FormatError as error:
+            raise unskippable(error) from error.__cause__
+        if size < whole:
+            raise ChangedFileError(f"{file} changed after it was indexed. Open it again.")
+
+
+def _picked(pieces: Pieces, starts: list[int], stops: list[int]) -> Iterator[bytes]:
+    """Ascending ranges of a stream, which is read no further than the last."""
+    done, end, begun = 0, 0, []
+    for piece in pieces:
+        first, end = end, end + len(piece)
+        whole = bisect.bisect_right(stops, end, done)
+        if begun and whole > done:
+            yield b"".join([*begun, piece[: stops[done] - first]])
+            done, begun = done + 1, []
+        for start, stop in zip(starts[done:whole], stops[done:whole], strict=True):
+            yield piece[start - first : stop - first]
+        if (done := whole) == len(stops):
             return
-        if file_stamp(self._absolute[number]) != self._stamps[number]:
-            raise FormatError(f"{self.paths[number]} changed after it was opened. Open it again.")
-        with open(self._absolute[number], "rb") as file:
-            yield file
-
-    def _add_to_spool(self, number: int, pieces: Iterable[bytes]) -> int:
-        if self._spool is None:
-            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._spool.close)
-        start = self._spool.seek(0, os.SEEK_END)
-        with file_errors(f"a temporary copy of {self.paths[number]} in {tempfile.gettempdir()}", "write"):
-            self._spool.writelines(pieces)
-            self._spool.flush()
-        self._spooled.add(number)
-        return start
-
-
-def _mapped(file: IO[bytes]) -> mmap.mmap | bytes:
-    # The map is unmapped with its last view, which an error's traceback may hold.
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.seek(0, os.SEEK_END) else b""
+        if starts[done] < end:
+            begun.append(piece[max(starts[done] - first, 0) :])

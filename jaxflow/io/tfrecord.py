@@ -6,22 +6,23 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxflow.core.aliases import Block
-from jaxflow.core.columns import Column, object_array
+from jaxflow.core.columns import object_array
 from jaxflow.core.errors import ArgumentError, FormatError, UsageError
 from jaxflow.core.extras import import_extra
+from jaxflow.core.paths import File, Paths, Pieces, StorageOptions, find_files
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
+from jaxflow.io.compression import peeked
 from jaxflow.io.example_wire import BYTES, FLOAT, INT64, Examples, MalformedExampleError
-from jaxflow.io.opening import GZIP_MAGIC, Paths, expand_paths, open_bytes
+from jaxflow.io.framing import Cut, Framing, Mark
 from jaxflow.io.runs import offsets_of, ranges
+from jaxflow.io.shards import Decoder, IndexedRecords, Place, indexed_on_opening
 from jaxflow.io.spans import Spans
 
 _HEADER = struct.Struct("<QI")
@@ -40,14 +41,15 @@ def read_tfrecord(
     *,
     defaults: Mapping[str, Any] | None = None,
     raw: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
     """The `tf.train.Example` records of TFRecord files, as dicts. Checksums are verified.
 
-    Files may be plain, gzip or zlib. Opening them reads each record's header, and a record is read
-    and parsed when it is needed, so the dataset has a length and can be shuffled whole.
+    Files may be plain, gzip, zlib or zstd. Opening them builds an index, which is kept for later runs. A
+    record is parsed when it is needed, so the dataset has a length and can be shuffled whole.
 
     Args:
-        paths: A path, a glob pattern or a list of either.
+        paths: A path, a URL, a pattern or a list of those.
         features: A dict from name to `jf.Spec`. A first size of `None` takes any number of values,
             and the dtype `str` decodes UTF-8. With a list of names, or `None` for all of them, the
             specs are found by parsing the files once: a feature has a fixed shape if every record
@@ -55,15 +57,16 @@ def read_tfrecord(
         defaults: The value of a fixed-shape feature in records that lack it. Without one, a float
             is NaN and anything else is an error.
         raw: Yield each record's bytes, for records that are not Examples.
+        storage_options: What fsspec needs to reach a URL.
     """
     if raw and (features is not None or defaults):
         raise ArgumentError("raw=True yields bytes, so it takes neither features nor defaults.")
-    records = _Records(Spans(expand_paths(paths), _unpack, _index))
+    records = indexed_on_opening(find_files(paths, storage_options), _Frames(), _Payloads())
     if raw:
         return Dataset.from_tensor_slices(records)
     if not isinstance(features, Mapping):
-        features = _infer(records, [features] if isinstance(features, str) else features)
-    return Dataset.from_tensor_slices(_Features(records, features, defaults or {}))
+        features = _infer(records.spans, [features] if isinstance(features, str) else features)
+    return Dataset.from_tensor_slices(IndexedRecords(records.spans, _Features(features, defaults or {})))
 
 
 def _masked(crc: Any) -> Any:
@@ -74,133 +77,108 @@ def _length_checksum(length: int) -> int:
     return _masked(import_extra("google_crc32c", "tfrecord").value(length.to_bytes(8, "little")))
 
 
-def _unpack(path: Path) -> Iterator[bytes] | None:
-    with open(path, "rb") as file:
-        head = file.read(_HEADER.size)
-    # A length can begin like a compressed file, so its checksum is asked first.
-    if len(head) == _HEADER.size and _length_checksum(_HEADER.unpack(head)[0]) == _HEADER.unpack(head)[1]:
-        return None
-    if head[:2] == GZIP_MAGIC:
-        return _sound_pieces(path, _gunzip(path))
-    # A zlib header names deflate and a window of up to 2**15 bytes, and is a multiple of 31.
-    is_zlib = len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
-    return _sound_pieces(path, _inflate(path)) if is_zlib else None
+def _is_header(head: bytes) -> bool:
+    return (
+        len(head) >= _HEADER.size
+        and _length_checksum(_HEADER.unpack_from(head)[0]) == _HEADER.unpack_from(head)[1]
+    )
 
 
-def _sound_pieces(path: Path, pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """The same pieces, but an archive of something else is refused before it fills the disk."""
-    first = next(pieces, b"")
-    if (
-        len(first) >= _HEADER.size
-        and _length_checksum(_HEADER.unpack_from(first)[0]) != _HEADER.unpack_from(first)[1]
-    ):
-        raise FormatError(
-            f"{path} is not a TFRecord file: once unpacked, its first header has a wrong checksum."
-        )
-    yield first
-    yield from pieces
-
-
-def _gunzip(path: Path) -> Iterator[bytes]:
-    with open_bytes(path) as file:
-        while piece := file.read(_PIECE_BYTES):
-            yield piece
-
-
-def _inflate(path: Path) -> Iterator[bytes]:
+def _inflated(pieces: Pieces, file: File) -> Pieces:
     inflater = zlib.decompressobj()
-    with open(path, "rb") as file, contextlib.suppress(zlib.error):
-        while not inflater.eof and (piece := file.read(1 << 14)):
-            yield inflater.decompress(piece)
-        if inflater.eof and not inflater.unused_data and not file.read(1):
+    with contextlib.suppress(zlib.error):
+        for piece in pieces:
+            while piece and not inflater.unused_data:
+                yield inflater.decompress(piece, _PIECE_BYTES)
+                piece = inflater.unconsumed_tail
+        yield inflater.flush()
+        if inflater.eof and not inflater.unused_data:
             return
-    raise FormatError(f"{path} is a cut or damaged zlib file, or is not a TFRecord file. Fetch it again.")
+    raise FormatError(f"{file} is a cut or damaged zlib file, or is not a TFRecord file. Fetch it again.")
 
 
-def _index(path: Path, content: memoryview) -> np.ndarray:
-    offsets, at, size = array.array("q", [0]), 0, len(content)
-    checksums: dict[int, int] = {}
-    while at + _HEADER.size <= size:
-        length, checksum = _HEADER.unpack_from(content, at)
-        if (
-            checksums.get(length) != checksum
-            and checksums.setdefault(length, _length_checksum(length)) != checksum
-        ):
-            raise FormatError(
-                f"{path} is damaged or is not a TFRecord file: the header of record {len(offsets) - 1}, "
-                f"at byte {at}, has a wrong checksum."
-            )
-        if at + length + 16 > size:
-            break
-        at += length + 16
-        offsets.append(at)
-    if at != size:
-        raise FormatError(
-            f"{path} is cut short inside record {len(offsets) - 1}, at byte {at}. Fetch it again."
-        )
-    return np.asarray(offsets)
+class _Frames(Framing):
+    name, unit, counts_from = "tfrecord", "record", 0
 
+    def unpacked(self, pieces: Pieces, file: File) -> tuple[Pieces, bool]:
+        head, pieces = peeked(pieces)
+        # A length can begin like a compressed file, so its checksum is asked first.
+        if _is_header(head):
+            return pieces, True
+        # A zlib header names deflate and a window of up to 2**15 bytes, and is a multiple of 31.
+        if len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
+            return _inflated(pieces, file), False
+        return super().unpacked(pieces, file)
 
-class _Records(Column):
-    """The verified payloads of records."""
-
-    def __init__(self, spans: Spans) -> None:
-        self.spans = spans
-
-    @property
-    def spec(self) -> Spec:
-        return Spec((), bytes)
-
-    def __len__(self) -> int:
-        return len(self.spans)
-
-    def fingerprint(self) -> str:
-        return f"tfrecord:{self.spans.fingerprint()}"
-
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        data, starts, stops = self._verified(rows)
-        return object_array(
-            [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-        )
-
-    @contextlib.contextmanager
-    def examples(self, rows: np.ndarray) -> Iterator[Examples]:
-        try:
-            yield Examples(*self._verified(rows))
-        except MalformedExampleError as error:
-            text = "it is not a tf.train.Example. Read its bytes with raw=True"
-            raise NotAnExampleError(*self.error(rows[error.row], text).args) from None
-
-    def error(self, row: int, text: str) -> FormatError:
-        path, number = self.spans.locate(row)
-        return FormatError(f"{path}, record {number}: {text}.")
-
-    def _verified(self, rows: np.ndarray) -> tuple[bytes, np.ndarray, np.ndarray]:
-        data, starts, stops = self.spans.read(rows)
-        starts, stops = starts + _HEADER.size, stops - 4
-        if len(rows):
-            crc = import_extra("google_crc32c", "tfrecord").value
-            found = [
-                crc(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)
-            ]
-            stored = sliding_window_view(np.frombuffer(data, np.uint8), 4)[stops].view("<u4").ravel()
-            if (wrong := _masked(np.array(found, np.uint32)) != stored).any():
-                raise self.error(
-                    rows[np.argmax(wrong)],
-                    "its checksum is wrong, so it is damaged. Fetch the file again, or skip the record by "
-                    "giving features as specs and calling ignore_errors()",
+    def cut(self, data: bytes, at: Mark, file: File, is_last: bool) -> Cut:
+        offsets, end = array.array("q", [0]), 0
+        checksums: dict[int, int] = {}
+        while end + _HEADER.size <= len(data):
+            length, checksum = _HEADER.unpack_from(data, end)
+            if (
+                checksums.get(length) != checksum
+                and checksums.setdefault(length, _length_checksum(length)) != checksum
+            ):
+                raise FormatError(
+                    f"{file} is damaged or is not a TFRecord file: the header of record "
+                    f"{at.number + len(offsets) - 1}, at byte {at.offset + end}, has a wrong checksum."
                 )
-        return data, starts, stops
+            if end + length + 16 > len(data):
+                break
+            end += length + 16
+            offsets.append(end)
+        if is_last and end != len(data):
+            raise FormatError(
+                f"{file} is cut short inside record {at.number + len(offsets) - 1}, at byte {at.offset + end}. "
+                "Fetch it again."
+            )
+        return Cut(np.asarray(offsets))
 
 
-def _infer(records: _Records, wanted: Sequence[str] | None) -> dict[str, Spec]:
+class _Payloads(Decoder):
+    spec = Spec((), bytes)
+
+    def fingerprint(self, stamps: str) -> str:
+        return f"tfrecord:{stamps}"
+
+    def __call__(self, records: list[bytes], place: Place) -> np.ndarray:
+        return object_array(_verified(records, place))
+
+
+def _verified(records: list[bytes], place: Place) -> list[bytes]:
+    payloads = [record[_HEADER.size : -4] for record in records]
+    found = np.fromiter(
+        map(import_extra("google_crc32c", "tfrecord").value, payloads), np.uint32, len(records)
+    )
+    if (wrong := _masked(found) != np.frombuffer(b"".join([record[-4:] for record in records]), "<u4")).any():
+        raise FormatError(
+            f"{place(int(np.argmax(wrong)))}: its checksum is wrong, so it is damaged. Fetch the file again, or "
+            "skip the record by giving features as specs and calling ignore_errors()."
+        )
+    return payloads
+
+
+@contextlib.contextmanager
+def _examples(records: list[bytes], place: Place) -> Iterator[Examples]:
+    payloads = _verified(records, place)
+    # Each is followed by four bytes, as in its file, which the parser may look at.
+    offsets = offsets_of(np.fromiter(map(len, payloads), np.int64, len(payloads)) + 4)
+    try:
+        yield Examples(bytes(4).join([*payloads, b""]), offsets[:-1], offsets[1:] - 4)
+    except MalformedExampleError as error:
+        raise NotAnExampleError(
+            f"{place(error.row)}: it is not a tf.train.Example. Read its bytes with raw=True."
+        ) from None
+
+
+def _infer(spans: Spans, wanted: Sequence[str] | None) -> dict[str, Spec]:
     names: set[bytes] = set()
     kinds: dict[bytes, int] = {}
     # For each feature: the numbers of values that records have, and how many records were counted.
     sizes: dict[bytes, set[int]] = {}
     seen: dict[bytes, int] = {}
-    for rows in records.spans.blocks(1 << 20):
-        with records.examples(rows) as examples:
+    for rows, records in spans.in_order():
+        with _examples(records, lambda at, rows=rows: spans.place(rows[at])) as examples:  # type: ignore[misc]
             names |= (present := examples.names())
             for name in sorted(present if wanted is None else present & {name.encode() for name in wanted}):
                 if not len((lists := examples.lists(name)).tag):
@@ -210,32 +188,32 @@ def _infer(records: _Records, wanted: Sequence[str] | None) -> dict[str, Spec]:
                     text = (
                         f"feature {name!r} holds {_DTYPES[lists.tag[other][0]]}, but {_DTYPES[kind]} before"
                     )
-                    raise records.error(
-                        rows[lists.row[other][0]], f"{text}. Leave it out with features=[...]"
+                    raise FormatError(
+                        f"{spans.place(rows[lists.row[other][0]])}: {text}. Leave it out with features=[...]."
                     )
                 sizes.setdefault(name, set()).update(np.unique(examples.values(lists, kind)[1]).tolist())
                 seen[name] = seen.get(name, 0) + len(rows)
     known = sorted(name.decode(errors="surrogateescape") for name in names)
     if missing := [name for name in wanted or () if name not in known]:
-        raise ArgumentError(f"No record of {records.spans.paths[0]} has {missing}. The features are {known}.")
+        raise ArgumentError(f"No record of {spans.files[0]} has {missing}. The features are {known}.")
     if not known:
         raise FormatError(
-            f"{records.spans.paths[0]} has no record with a feature, so there is nothing to infer. "
+            f"{spans.files[0]} has no record with a feature, so there is nothing to infer. "
             "Give features as a dict of jf.Spec, or pass raw=True."
         )
 
     def spec(name: bytes) -> Spec:
-        size = min(sizes[name]) if seen.get(name) == len(records) and len(sizes[name]) == 1 else None
+        size = min(sizes[name]) if seen.get(name) == len(spans) and len(sizes[name]) == 1 else None
         return Spec(() if size == 1 else (size,), _DTYPES[kinds.get(name, FLOAT)])
 
     return {name: spec(name.encode(errors="surrogateescape")) for name in wanted or known}
 
 
-class _Features(Column):
+class _Features(Decoder):
     """Examples as dicts of arrays."""
 
-    def __init__(self, records: _Records, specs: Mapping[str, Spec], defaults: Mapping[str, Any]) -> None:
-        self.records, self.specs, self.defaults = records, {}, {}
+    def __init__(self, specs: Mapping[str, Spec], defaults: Mapping[str, Any]) -> None:
+        self.spec, self.defaults = {}, {}
         if not specs:
             raise ArgumentError("features is empty. Name at least one, or pass None for all.")
         for name, spec in specs.items():
@@ -244,7 +222,7 @@ class _Features(Column):
                     f"Feature {name!r} needs a jf.Spec of numbers, bytes or str whose first size alone "
                     f'may be None, such as jf.Spec((), "int64"), not {spec!r}.'
                 )
-            self.specs[name] = RaggedSpec(spec.shape, spec.dtype) if None in spec.shape else spec
+            self.spec[name] = RaggedSpec(spec.shape, spec.dtype) if None in spec.shape else spec
         gaps = {
             name: np.nan for name, spec in specs.items() if spec.dtype.kind == "f" and None not in spec.shape
         }
@@ -257,35 +235,30 @@ class _Features(Column):
                     f"The default {value!r} of {name!r} must fit a feature of fixed shape among {dict(specs)}."
                 ) from None
 
-    @property
-    def spec(self) -> dict[str, Spec]:
-        return self.specs
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def fingerprint(self) -> str:
+    def fingerprint(self, stamps: str) -> str:
         defaults = {name: value.tolist() for name, value in self.defaults.items()}
-        return f"{self.records.fingerprint()}{self.specs}{defaults}"
+        return f"tfrecord:{stamps}{self.spec}{defaults}"
 
-    def read(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        with self.records.examples(rows) as examples:
-            return {name: self._feature(examples, rows, name, spec) for name, spec in self.specs.items()}
+    def __call__(self, records: list[bytes], place: Place) -> Block:
+        with _examples(records, place) as examples:
+            return {name: self._feature(examples, len(records), name, place) for name in self.spec}
 
-    def _feature(self, examples: Examples, rows: np.ndarray, name: str, spec: Spec) -> Block:
-        def refuse(place: Any, text: str) -> FormatError:
-            return self.records.error(rows[place], f"feature {name!r} is read as {spec}, but {text}")
+    def _feature(self, examples: Examples, count: int, name: str, place: Place) -> Block:
+        spec = self.spec[name]
+
+        def refuse(row: Any, text: str) -> FormatError:
+            return FormatError(f"{place(row)}: feature {name!r} is read as {spec}, but {text}.")
 
         kind, lists = _KINDS[spec.dtype.kind], examples.lists(name.encode(errors="surrogateescape"))
         if (other := lists.tag != kind).any():
             raise refuse(lists.row[other][0], f"holds {_DTYPES[lists.tag[other][0]]}")
         values, counts = examples.values(lists, kind)
         if spec.dtype.kind == "U":
-            for place, value in enumerate(values):
+            for at, value in enumerate(values):
                 try:
-                    values[place] = value.decode()
+                    values[at] = value.decode()
                 except UnicodeDecodeError:
-                    raise refuse(np.searchsorted(np.cumsum(counts), place, "right"), "is not UTF-8") from None
+                    raise refuse(np.searchsorted(np.cumsum(counts), at, "right"), "is not UTF-8") from None
         elif kind != BYTES and values.dtype != spec.dtype:
             exact, values = values, values.astype(spec.dtype)
             if kind == INT64 and len(lost := np.flatnonzero(values != exact)):
@@ -296,14 +269,14 @@ class _Features(Column):
         if None in spec.shape:
             if (odd := counts % size > 0).any():
                 raise refuse(np.argmax(odd), f"has {counts[odd][0]} values")
-            return Ragged(values.reshape(-1, *shape), offsets_of(counts // size)).read(np.arange(len(rows)))
+            return Ragged(values.reshape(-1, *shape), offsets_of(counts // size)).read(np.arange(count))
         if (odd := (counts != size) & ((counts > 0) | (name not in self.defaults))).any():
             repair = "" if counts[odd][0] else f"Give it a value with defaults={{{name!r}: ...}}. "
             raise refuse(
                 np.argmax(odd), f"has {counts[odd][0]} values. {repair}A first size of None takes any number"
             )
-        if len(values) < len(rows) * size:
-            filled = np.tile(self.defaults[name].ravel(), len(rows))
-            filled[ranges(np.arange(len(rows)) * size, counts)] = values
+        if len(values) < count * size:
+            filled = np.tile(self.defaults[name].ravel(), count)
+            filled[ranges(np.arange(count) * size, counts)] = values
             values = filled
-        return values.reshape(len(rows), *shape)
+        return values.reshape(count, *shape)

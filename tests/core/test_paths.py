@@ -5,7 +5,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow.core.errors import FatalRecordError
-from jaxflow.core.paths import expand, find_files, locate, remote, retrying
+from jaxflow.core.paths import expand, fetching, find_files, locate, pieces_of, remote, retrying
 
 DATA = random.Random(0).randbytes(5000)
 
@@ -23,7 +23,7 @@ def place(request, tmp_path):
 def small_requests(monkeypatch):
     monkeypatch.setattr(retrying, "_PAUSES", (0, 0, 0))
     monkeypatch.setattr(remote, "_REQUEST_BYTES", 2000)
-    monkeypatch.setattr(remote, "_PIECE_BYTES", 1500)
+    monkeypatch.setattr(fetching, "_PIECE_BYTES", 1500)
 
 
 def written(location, data=DATA):
@@ -37,7 +37,7 @@ def test_ranges_are_slices(place):
     file = pickle.loads(pickle.dumps(written(locate(*place) / "a").file()))
     ranges = [(4000, 6000), (0, 10), (5, 4100), (7, 7), (0, 10), (7000, 8000)]
     assert file.read_ranges(ranges) == [DATA[start:stop] for start, stop in ranges]
-    assert b"".join(file.pieces(100)) == DATA[100:]
+    assert [b"".join(pieces) for pieces in pieces_of([file, file], 100)] == [DATA[100:], DATA]
     with file.open() as opened:
         opened.seek(-9, 2)
         assert opened.read() == DATA[-9:]

@@ -3,17 +3,14 @@
 import contextlib
 import glob
 import os
-from collections.abc import Generator
+import stat
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from jaxflow.core.errors import LostFileError, UnreachableFileError
 from jaxflow.core.files import atomic_write, file_errors
 from jaxflow.core.paths.location import File, Location, Range
-
-_PIECE_BYTES = 1 << 20
 
 
 class LocalPath(Location):
@@ -50,6 +47,8 @@ class LocalPath(Location):
             if self.is_folder():
                 raise IsADirectoryError(21, "Is a directory")
             status = os.stat(self.local)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError("it is a pipe or a device, which cannot be read twice. Copy it to a file")
         return LocalFile(self, status.st_size, str(status.st_mtime_ns), str(self.local.absolute()))
 
     def children(self) -> list[Location]:
@@ -82,18 +81,11 @@ class LocalPath(Location):
             self.local.mkdir(parents=True, exist_ok=True)
 
 
-@dataclass(frozen=True, eq=False)
 class LocalFile(File):
-    absolute: str  # The working folder may change.
-
-    def pieces(self, start: int = 0) -> Generator[bytes, None, None]:
-        for first in range(start, self.size, _PIECE_BYTES):
-            yield self._read([(first, min(first + _PIECE_BYTES, self.size))])[0]
-
     def open(self, buffered: bool = True) -> BinaryIO:
         with contextlib.ExitStack() as stack:
             try:
-                file = stack.enter_context(open(self.absolute, "rb", -1 if buffered else 0))
+                file = stack.enter_context(open(self.address, "rb", -1 if buffered else 0))
             except OSError as error:
                 raise self._failure(error) from error
             self._check(file)

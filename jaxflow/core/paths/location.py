@@ -3,7 +3,7 @@
 import abc
 import bisect
 import io
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +82,7 @@ class File(abc.ABC):
     location: Location
     size: int
     version: str  # a modification time or a checksum, where the storage gives one
+    address: str  # its absolute path or its URL, whatever the working folder or a link's signature
 
     def __str__(self) -> str:
         return str(self.location)
@@ -107,16 +108,14 @@ class File(abc.ABC):
             else:
                 merged.append((start, stop))
         starts, contents = [start for start, _ in merged], self._read(merged) if merged else []
+        if merged == ranges:
+            return contents
 
         def cut(start: int, stop: int) -> bytes:
             at = bisect.bisect_right(starts, start) - 1
             return contents[at][start - starts[at] : stop - starts[at]]
 
         return [cut(start, stop) if start < stop else b"" for start, stop in ranges]
-
-    @abc.abstractmethod
-    def pieces(self, start: int = 0) -> Generator[bytes, None, None]:
-        """The bytes from `start` to the end, a few megabytes at a time. Those of a URL are fetched ahead."""
 
     @abc.abstractmethod
     def open(self, buffered: bool = True) -> BinaryIO:

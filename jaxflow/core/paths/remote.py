@@ -11,7 +11,7 @@ import os
 import posixpath
 import tempfile
 import uuid
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -34,7 +34,6 @@ FileSystem: TypeAlias = Any  # one of fsspec's
 Details: TypeAlias = Mapping[str, Any]  # what a file system tells of a file
 
 _REQUEST_BYTES = 1 << 23
-_PIECE_BYTES, _PIECES_AHEAD = 1 << 22, 4
 # Checksums first: they survive a copy, and times differ in precision between a listing and a look-up.
 _VERSION_KEYS = (
     *("ETag", "e_tag", "md5Hash", "crc32c", "etag", "blob_id", "Content-MD5", "CRC"),
@@ -149,7 +148,7 @@ class Url(Location):
             raise FileError(f"Cannot read {self}: it is a folder. Name its files, as in {self / '*'}.")
         if size is None:
             raise FileError(f"Cannot read {self}: the server does not tell its size. Download it first.")
-        return RemoteFile(self, size, version)
+        return RemoteFile(self, size, version, str(self).partition("?")[0] if self.is_http else str(self))
 
     def children(self) -> list[Location]:
         try:
@@ -248,10 +247,6 @@ def files_of(locations: list[Location]) -> list[File]:
 @dataclass(frozen=True, eq=False)
 class RemoteFile(File):
     location: Url
-
-    def pieces(self, start: int = 0) -> Generator[bytes, None, None]:
-        starts = range(start, self.size, _PIECE_BYTES)
-        return in_parallel(lambda first: self.read(first, first + _PIECE_BYTES), starts, _PIECES_AHEAD)
 
     def open(self, buffered: bool = True) -> BinaryIO:
         if self.location.store.keeps_copies:

@@ -120,7 +120,7 @@ class DatasetIterator(Reader):
     """What `iterate` and `as_numpy_iterator` return."""
 
     def __init__(self, stage: Stage, settings: Settings, key: Key, numpy: bool) -> None:
-        self._numpy = numpy
+        self._numpy, self._given = numpy, stage
         super().__init__(stage, settings, key)
         self._left: Iterator[Element] = iter(())  # of the current chunk
         self._ready: Iterator[Element] = self._left  # the same, once the first calls have been watched
@@ -198,7 +198,13 @@ class DatasetIterator(Reader):
     def set_state(self, state: dict[str, Json]) -> None:
         """Carry on from a state of a pipeline built alike, with the seed and epoch that it had."""
         with self._lock:
-            self._go_to(states.from_json(self._stage, state))
+            stage = states.stage_for(self._given, state)
+            at = states.from_json(stage, state)
+            if stage is not self._stage:
+                self._stage = stage
+                self._chunks.close()
+                self._use_engine(at.on_host)
+            self._go_to(at)
             self._ready, self._left, self.after_first = iter(()), iter(()), None
 
 

@@ -26,6 +26,7 @@ from jaxflow.data.protocol.cursor import Fault, Lookahead, Scratch
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.saved import states_v1
 from jaxflow.data.saved.identity import difference, signature
+from jaxflow.data.sources.unindexed import with_indexes
 
 VERSION = 2
 Store = Callable[[bytes], Json]
@@ -62,6 +63,14 @@ def to_json(stage: Stage, at: Position, buffer: bytearray | None = None) -> dict
         "host": at.on_host and not is_index,
     }
     return {"version": VERSION, "pipeline": signature(stage), **body, "crc32": _checksum(body)}
+
+
+def stage_for(stage: Stage, state: Json) -> Stage:
+    """The pipeline to which a state refers. The first release numbered the lines of gzip files on opening."""
+    match state:
+        case {"pipeline": {"stages": list(saved)}} if saved != signature(stage)["stages"]:
+            return with_indexes(stage, only_as_released=True)
+    return stage
 
 
 def from_json(stage: Stage, state: Json, buffer: np.ndarray | None = None) -> Position:

@@ -20,6 +20,7 @@ from jaxflow.data.protocol.pulling import pieces
 from jaxflow.data.protocol.stage import Stage, Unary, first_cursor, rebuilt, walk
 from jaxflow.data.readers.python import blocks
 from jaxflow.data.readers.workers import ThreadedEngine
+from jaxflow.data.sources.unindexed import Unindexed, with_indexes
 from jaxflow.data.stages.empty import or_empty
 
 # Device data up to this long is counted when a stage is added. The rest waits until the count is needed.
@@ -49,9 +50,29 @@ def resolved_if_cheap(stage: Stage, settings: Settings) -> Stage:
 
 def resolved(stage: Stage, settings: Settings) -> Stage:
     """The pipeline with every length worked out that can be."""
+    stage = _with_useful_indexes(stage)
     return (
         stage if stage.extent.indexable else rebuilt(stage, lambda each: or_empty(_resolved(each, settings)))
     )
+
+
+def _with_useful_indexes(stage: Stage) -> Stage:
+    """Indexing files means reading them, so it is done only if that can give a length or random access."""
+    if stage.extent.indexable or not any(isinstance(each, Unindexed) for each in walk(stage)):
+        return stage
+    supposed = _as_if_counted(stage).extent
+    return with_indexes(stage) if supposed.length >= 0 or not supposed.is_stream else stage
+
+
+def _as_if_counted(stage: Stage) -> Stage:
+    """A pipeline that cannot be read, but whose extent tells what counting would be good for."""
+
+    def counted(each: Stage) -> Stage:
+        if isinstance(each, Unindexed):
+            return _replaced(each, supposed_length=2**20)
+        return _replaced(each, total=1) if _counts(each) else each
+
+    return rebuilt(stage, counted)
 
 
 def indexed(stage: Stage, settings: Settings) -> Stage:
@@ -68,11 +89,11 @@ def indexed(stage: Stage, settings: Settings) -> Stage:
 
 def cardinality(stage: Stage, settings: Settings) -> int:
     """The number of elements. One that was put off is counted by reading no further than the dataset goes."""
+    if stage.extent.length == UNKNOWN and stage.extent.bound is None:
+        stage = _with_useful_indexes(stage)
     if stage.extent.length != UNKNOWN:
         return stage.extent.sure_length
-    supposed = rebuilt(
-        stage, lambda each: _replaced(each, total=1) if _counts(each) else each
-    ).extent.sure_length
+    supposed = _as_if_counted(stage).extent.sure_length
     if supposed == UNKNOWN:
         return UNKNOWN
     with contextlib.closing(ThreadedEngine(settings)) as engine, jax.core.eval_context():

@@ -13,6 +13,7 @@ from jaxflow.core.errors import UsageError
 from jaxflow.core.spec import is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.readers.feed import Feed, Segment
+from jaxflow.data.sources.unindexed import with_indexes
 from jaxflow.train.aliases import Data
 from jaxflow.train.state import DataPosition
 
@@ -30,6 +31,8 @@ def as_batches(data: Data, batch_size: int | None, shuffle: bool, name: str = "d
             )
         data = Dataset.from_tensor_slices(data)
         batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+    elif (stage := with_indexes(data._stage, only_as_released=True)) is not data._stage:
+        data = data._then(stage)  # Checkpoints of the first release hold row numbers.
     if batch_size is None:
         return data
     return (data.shuffle() if shuffle else data).batch(integer(batch_size, "batch_size", 1))
