@@ -17,7 +17,12 @@ from jaxflow.core.paths import Pieces
 _GZIP = re.compile(rb"\x1f\x8b")
 # A frame, or one of the sixteen kinds of skippable frame, with which pzstd begins.
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_UNREAD = {"bzip2": rb"BZh[1-9]1AY&SY", "xz": rb"\xfd7zXZ\0", "lz4": rb"\x04\x22\x4d\x18", "zip": rb"PK\3\4"}
+_UNREAD = {
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\0",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+}
 _FIRST_BYTES, _PIECE_BYTES = 1 << 16, 1 << 21
 
 

@@ -45,8 +45,11 @@ def read_idx(path: PathLike | Location, *, storage_options: StorageOptions = Non
         promise = f"its header promises {dtype} of shape {shape}, which is {expected} bytes"
         if expected > _MAX_BYTES:
             raise FormatError(f"{path} is damaged or too large: {promise}, and at most 64 GiB are read.")
-        ratio = {io.BufferedReader: 1, gzip.GzipFile: _MAX_GZIP_RATIO}.get(type(file), _MAX_BYTES)
-        if path.local and path.local.is_file() and expected > (size := path.file().size) * ratio:
+        ratio = _MAX_GZIP_RATIO if isinstance(file, gzip.GzipFile) else 1
+        is_bounded = (
+            isinstance(file, gzip.GzipFile | io.BufferedReader) and path.local and path.local.is_file()
+        )
+        if is_bounded and expected > (size := path.file().size) * ratio:
             raise FormatError(
                 f"{path} is cut or damaged: {promise}, but the file has {size}. Fetch it again."
             )

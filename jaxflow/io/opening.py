@@ -52,6 +52,7 @@ def column_names(columns: Iterable[str] | None) -> list[str] | None:
 def open_bytes(path: PathLike | Location) -> Iterator[Any]:
     """A file's bytes from its start, unpacked if they are gzip or zstd, whatever the file is called."""
     location = locate(path)
+    file: io.BufferedReader[Any]
     with contextlib.ExitStack() as stack:
         if location.local is None:
             file = io.BufferedReader(PieceReader(next(pieces_of([location.file()], gradually=True))))

@@ -50,7 +50,7 @@ class Spans:
         """How many records there are in each unit that is read together."""
         counts: list[int] = []
         for offsets, _, is_plain in self._indexes:
-            cuts = np.flatnonzero(np.diff(offsets[:-1] // _BLOCK_BYTES)) + 1 if is_plain else []
+            cuts = np.flatnonzero(np.diff(offsets[: -1 if is_plain else 0] // _BLOCK_BYTES)) + 1
             counts += np.diff([0, *cuts, len(offsets) - 1]).tolist()
         return list(filter(None, counts))
 
@@ -133,7 +133,7 @@ class Spans:
 
 def _picked(pieces: Pieces, starts: list[int], stops: list[int]) -> Iterator[bytes]:
     """Ascending ranges of a stream, which is read no further than the last."""
-    done, end, begun = 0, 0, []
+    done, end, begun = 0, 0, list[bytes]()
     for piece in pieces:
         first, end = end, end + len(piece)
         whole = bisect.bisect_right(stops, end, done)

@@ -1,5 +1,12 @@
 """The contract table: each pipeline beside the same thing on a Python list."""
 
+import atexit
+import functools
+import gzip
+import io
+import tarfile
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -243,8 +250,33 @@ def ends(batch):
     return np.int64([batch.data.sum(), batch.data.shape[1], batch.length.sum()])
 
 
+@functools.cache
+def _shard_folder():
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    for shard, pack in enumerate([bytes, gzip.compress, bytes]):
+        numbers = range(4 * shard, 4 * shard + 4)
+        lines = "".join(f'{{"n": {n}, "ids": {[n] * (n % 3)}}}\n' for n in numbers)
+        Path(folder.name, f"{shard}.jsonl").write_bytes(pack(lines.encode()))
+        with tarfile.open(Path(folder.name, f"{shard}.tar"), "w") as tar:
+            for n in numbers:
+                member = tarfile.TarInfo(f"{n}.bin")
+                member.size = n
+                tar.addfile(member, io.BytesIO(bytes(n)))
+    return Path(folder.name)
+
+
+def shards(suffix):
+    return _shard_folder() / f"*.{suffix}"
+
+
 # Pipelines whose stages keep host elements or read ahead. The long ones run past the blocks that they read.
 HOST_STREAMS = {
+    "jsonl": lambda: jf.io.read_jsonl(shards("jsonl")).map(lambda row: row["n"]).repeat(2).batch(5),
+    "jsonl indexed": lambda: jf.io.read_jsonl(shards("jsonl")).block_shuffle(6),
+    "text lines": lambda: Dataset.zip(jf.io.read_text_lines(shards("jsonl")), counted(9)).shuffle(4),
+    "webdataset": lambda: jf.io.read_webdataset(shards("tar")).shard(2, 1),
+    "webdataset indexed": lambda: jf.io.read_webdataset(shards("tar")).shuffle(),
     "generator": lambda: counted(9).random_map(noise).batch(2),
     "generator shuffled": lambda: counted(12).shuffle(4).repeat(2).window(3, 2),
     "generator mixed": lambda: Dataset.sample_from_datasets(

@@ -1,4 +1,6 @@
 import gzip
+import json
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,34 @@ def test_lines_of_several_files_have_random_access(file_of, tmp_path):
     assert list(jf.io.read_text_lines(tmp_path / "*.txt")[::-1]) == ["c", "b", "a"]
     with pytest.raises(jf.MissingFileError):
         jf.io.read_text_lines(tmp_path / "*.csv")
+
+
+def test_compressed_lines_are_not_unpacked_on_opening(file_of):
+    packed = pytest.importorskip("zstandard").compress("".join(f"{n}\n" for n in range(300_000)).encode())
+    lines = jf.io.read_text_lines(file_of(packed[:-9]))
+    assert list(lines.take(2)) == ["0", "1"]
+    with pytest.raises(jf.FormatError, match="cut or damaged zstd"):
+        len(lines)
+
+
+GZIP_PIPELINES = {
+    "plain": lambda lines: lines,
+    "repeated": lambda lines: lines.skip(1).repeat(2).host_map(str.upper),
+    "shuffled": lambda lines: lines.shuffle(),
+    "buffered": lambda lines: lines.ignore_errors().shuffle(3),
+}
+
+
+@pytest.mark.parametrize("name", GZIP_PIPELINES)
+def test_released_states_of_gzipped_lines_restore(file_of, name):
+    case = json.loads((Path(__file__).parents[1] / "stored" / "gzip-lines-states-v1.json").read_text())[name]
+    lines = jf.io.read_text_lines(file_of(gzip.compress(b"a\nb\nc\nd\ne\nf\ng\n")))
+    iterator = GZIP_PIPELINES[name](lines).as_numpy_iterator()
+    start = iterator.get_state()
+    iterator.set_state(case["state"])
+    assert list(iterator) == case["elements"][3:]
+    iterator.set_state(start)
+    assert list(iterator) == case["elements"]
 
 
 def test_encodings(file_of):
