@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from jaxflow.core.errors import ArgumentError, Error, FormatError, UsageError
 from jaxflow.core.files import PathLike, file_errors, refuse_url
-from jaxflow.core.paths import Location, Paths, expand, locate, pieces_of
+from jaxflow.core.paths import Location, locate, pieces_of
 from jaxflow.io.compression import PieceReader, unpacking
 
 
@@ -32,11 +32,6 @@ def as_path(path: Any) -> Path:
         raise UsageError(f"Expected a path, not {type(path).__name__}.")
     refuse_url(path)
     return Path(path).expanduser()
-
-
-def expand_paths(paths: Paths) -> list[Path]:
-    """Like `expand`, where only local paths will do."""
-    return [location.local or as_path(str(location)) for location in expand(paths)]
 
 
 def column_names(columns: Iterable[str] | None) -> list[str] | None:
