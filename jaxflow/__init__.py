@@ -23,7 +23,7 @@ from jaxflow.core.source import Source
 from jaxflow.core.spec import Spec
 
 if TYPE_CHECKING:
-    from jaxflow import datasets, image, io, models, preprocessing, testing
+    from jaxflow import datasets, image, io, models, preprocessing, testing, text
     from jaxflow.data.dataset import Dataset
     from jaxflow.data.options import AUTOTUNE, Options
     from jaxflow.data.protocol.extent import INFINITE, UNKNOWN
@@ -51,6 +51,7 @@ _MODULES = {
     "models": "models",
     "preprocessing": "preprocessing",
     "testing": "testing",
+    "text": "text",
 }
 _HOMES = {
     "AUTOTUNE": "data.options",
@@ -114,6 +115,7 @@ __all__ = [
     "save",
     "sweep",
     "testing",
+    "text",
     "trace",
 ]
 

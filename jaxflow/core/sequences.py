@@ -1,9 +1,9 @@
 """The column of a block whose rows vary in length, and what stages ask of any such column."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,38 @@ class Sequences:
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         return object_array(self)
+
+
+class Offsets(NamedTuple):
+    """Where sequences that lie end to end begin, for a source that need not have that in one array."""
+
+    total: int  # steps
+    before: Callable[[np.ndarray], np.ndarray]  # how many steps precede each of some sequences, or the end
+    find: Callable[[np.ndarray], np.ndarray]  # the sequence that holds each of some steps
+
+    @classmethod
+    def of(cls, offsets: np.ndarray) -> "Offsets":
+        first = int(offsets[0])
+        return cls(
+            int(offsets[-1]) - first,
+            lambda sequences: offsets[sequences].astype(np.int64) - first,
+            # In the offsets' own dtype, or NumPy would convert them all.
+            lambda steps: np.searchsorted(offsets, (steps + first).astype(offsets.dtype), "right") - 1,
+        )
+
+    def between(self, start: int, stop: int) -> "Offsets":
+        """Those of the sequences from `start` up to `stop`."""
+        first, last = self.before(np.array([start, stop])).tolist()
+        return Offsets(
+            last - first,
+            lambda sequences: self.before(sequences + start) - first,
+            lambda steps: self.find(steps + first) - start,
+        )
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`range(start, start + count)` for each pair, end to end."""
+    return np.arange(counts.sum()) + (starts + counts - np.cumsum(counts)).repeat(counts)
 
 
 def lengths_of(column: Any) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -49,7 +49,9 @@ from jaxflow.data.stages.ignore_errors import ignoring_errors
 from jaxflow.data.stages.interleave import interleaved
 from jaxflow.data.stages.load import loaded_as
 from jaxflow.data.stages.map import mapped
+from jaxflow.data.stages.mix import Weights, in_order, mixed
 from jaxflow.data.stages.pack import packed
+from jaxflow.data.stages.pack_rule import Overlong
 from jaxflow.data.stages.padded_batch import Padding, padded
 from jaxflow.data.stages.repeat import repeated
 from jaxflow.data.stages.sample_from_datasets import sampled
@@ -145,6 +147,24 @@ class Dataset:
         """
         stages, settings = _combined(list(datasets), "sample_from_datasets()")
         return _dataset(sampled(stages, weights, seed, stop_on_empty_dataset), settings)
+
+    @staticmethod
+    def mix(
+        datasets: Sequence["Dataset"] | Mapping[str, "Dataset"], weights: Weights, *, seed: Seed | None = None
+    ) -> "Dataset":
+        """An endless mixture of a list or dict of finite datasets, each read in its own order as by `repeat()`.
+
+        `weights` is a list or dict to match, and counts elements. Shares are exact: at every 1,024th row each
+        dataset's count is within a few rows of its share. `{first_row: weights}` changes them on the way.
+        `skip` and resuming cost nothing at any position.
+
+        >>> zeros, ones = jf.Dataset.range(1), jf.Dataset.range(1, 2)
+        >>> int(jf.Dataset.mix([zeros, ones], [3, 1]).take(1024).to_arrays().sum())
+        256
+        """
+        parts, names = in_order(datasets)
+        stages, settings = _combined(parts, "mix()")
+        return _dataset(mixed(stages, names, weights, seed), settings)
 
     @staticmethod
     def from_source(
@@ -396,12 +416,23 @@ class Dataset:
         buckets = bucket_boundaries, bucket_batch_sizes
         return self._then(bucketed(self._stage, element_length_func, *buckets, padding, drop_remainder))
 
-    def pack(self, length: int) -> "Dataset":
-        """Join sequences and cut them into dicts of `tokens`, `segment_ids` and `positions`, each `length` long.
+    def pack(
+        self, length: int, *, split: bool = True, overlong: Overlong = "error", buffer_size: int = 4096
+    ) -> "Dataset":
+        """Put sequences into rows: dicts of `tokens`, `segment_ids` and `positions`, each `length` long.
 
-        In each row, segments count from 1 and positions from 0. Segment 0 pads the last row.
+        In each row, segments count from 1 and positions from 0. Segment 0 is padding. Sequences are joined
+        and cut where a row ends or, with `split=False`, kept whole: each `buffer_size` of them are then fitted
+        into few rows, longest first. One longer than a row is an `"error"`, or is `"truncate"`d or `"split"`.
+
+        Rows of a `Ragged` or a saved dataset are planned from lengths alone. If nothing before `pack` changes
+        between epochs, `len`, indexing and `shuffle()` then work too.
+
+        >>> sequences = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[1], [2, 2], [3, 3, 3]]))
+        >>> sequences.pack(4, split=False).to_arrays()["tokens"].tolist()
+        [[3, 3, 3, 1], [2, 2, 0, 0]]
         """
-        return self._then(packed(self._stage, length))
+        return self._then(packed(self._stage, length, bool(split), overlong, buffer_size))
 
     # Run
 

@@ -87,6 +87,7 @@ def keras_batches(s):
 U = jf.UNKNOWN
 ODD = [1, 3, 5, 7, 9]
 TRIANGLE = [j for i in range(5) for j in range(i)]
+MIXING = {0: {"a": 1, "b": 1}, 4: {"a": 0, "b": 1}}
 TABLE = {
     "range": Row(lambda s: Dataset.range(9, 0, -4).prefetch(2), [9, 5, 1]),
     "slices": Row(
@@ -164,6 +165,16 @@ TABLE = {
         lambda s: Dataset.sample_from_datasets([s(3), s(10).skip(3)], [1, 3], stop_on_empty_dataset=False),
         TEN,
         ordered=False,
+    ),
+    "mix": Row(
+        lambda s: Dataset.mix({"a": s(2), "b": s(10).skip(2).shuffle()}, MIXING).take(10), TEN, ordered=False
+    ),
+    "mix far": Row(
+        lambda s: Dataset.mix([s(3), s(1)], {0: [1, 1], 2**40: [1, 0]}).batch(2).skip(2**39 + 1).take(2),
+        [[(2**39 + i) % 3 for i in pair] for pair in [(2, 3), (4, 5)]],
+    ),
+    "mix stream": Row(
+        lambda s: Dataset.mix({"a": stream(s(2)), "b": s(10).skip(2)}, MIXING).take(10), TEN, ordered=False
     ),
     "split": Row(
         lambda s: Dataset.concatenate(*s(10).split([0.7, 0.3], stratify=lambda x: x % 2)), TEN, ordered=False
@@ -324,6 +335,22 @@ HOST_STREAMS = {
     "pack long": lambda: sequences(9000).shuffle().pack(3000).map(lambda row: row["tokens"].sum()),
     "pack stream": lambda: stream(sequences(200)).shuffle(5).pack(64).map(lambda row: row["tokens"].sum()),
     "pack shuffled": lambda: sequences(12).repeat(2).pack(6).shuffle(3).batch(2),
+    "pack indexed": lambda: sequences(12).pack(5).shuffle().batch(2),
+    "pack whole": lambda: sequences(20).shuffle().pack(7, split=False, buffer_size=8).shuffle(3),
+    "pack whole indexed": lambda: (
+        sequences(20).pack(4, split=False, overlong="split", buffer_size=8).shuffle()
+    ),
+    "pack whole stream": lambda: stream(sequences(20)).pack(
+        4, split=False, overlong="truncate", buffer_size=6
+    ),
+    "mix packed": lambda: Dataset.mix([sequences(9).pack(6).shuffle(), sequences(5).pack(6)], [2, 1]).take(
+        12
+    ),
+    "pack mixed": lambda: (
+        Dataset.mix([sequences(9).shuffle(), sequences(5)], [2, 1])
+        .pack(8, split=False, buffer_size=7)
+        .take(9)
+    ),
     "buckets": lambda: sequences(14).shuffle().bucket_by_sequence_length(None, [2, 5], 2).shuffle(2),
     "buckets long": lambda: (
         sequences(600).bucket_by_sequence_length(None, [2, 5], [50, 60, 70]).host_map(ends)

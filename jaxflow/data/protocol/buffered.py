@@ -31,7 +31,10 @@ class Buffered:
 
 @dataclass(frozen=True, eq=False)
 class BufferedBlock:
-    """A block's columns. A restored one has no `structure`, and a record that failed is one row with an `error`."""
+    """A block's columns. A restored one has no `structure`, and a record that failed is one row with an `error`.
+
+    A stream that puts off reading gives a subclass with no columns, and fetches its rows itself.
+    """
 
     columns: Sequence[np.ndarray]
     structure: TreeDef = None
@@ -41,10 +44,14 @@ class BufferedBlock:
     def of(cls, block: Block | RecordError | None) -> "BufferedBlock | None":
         if isinstance(block, RecordError):
             return cls((), None, block)
-        return None if block is None else cls(*jax.tree.flatten(block))
+        return block if isinstance(block, BufferedBlock | None) else cls(*jax.tree.flatten(block))
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 1
+
+    def row(self, index: int) -> list[np.ndarray]:
+        """The leaves of one element."""
+        return [column[index] for column in self.columns]
 
     @cached_property
     def nbytes(self) -> int:
@@ -125,7 +132,9 @@ def detached(addresses: Address, singly: bool = False) -> Address:
     def copied(node: BlockRows) -> BlockRows:
         flat = BlockRows(node.blocks.flatten(), node.rows.flatten())
         for block, span in node.runs():
-            if block is None or len(block) == 1 or (singly and block.nbytes < _LARGE_ROW_BYTES * len(block)):
+            if block is None or not block.columns:
+                continue
+            if len(block) == 1 or (singly and block.nbytes < _LARGE_ROW_BYTES * len(block)):
                 continue
             step = 1 if singly else span.stop - span.start
             for start in range(span.start, span.stop, step):

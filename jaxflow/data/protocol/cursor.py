@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Array, Cursor
+from jaxflow.core.counter import Counter
 from jaxflow.core.errors import DataError
 from jaxflow.core.pytree import pytree
 
-REJECTED, OVERFLOWED = np.int32(1), np.int32(2)
+REJECTED, OVERFLOWED, EMPTY_PART = np.int32(1), np.int32(2), np.int32(3)
 
 
 @pytree
@@ -18,6 +19,14 @@ class Fault:
     """Why a stream had to stop, or 0. Compiled code cannot raise, so the reader does."""
 
     code: Array = np.int32(0)
+
+
+@pytree
+class MixedRows:
+    """How many rows a `mix` has given, marked so that a restored cursor can be held against new weights."""
+
+    count: Counter
+    mixture: Array
 
 
 @pytree
@@ -89,6 +98,8 @@ def fault_error(cursor: Cursor, max_rejections: int) -> DataError | None:
                 "may never let another through. Check its function, or raise the limit with "
                 "with_options(jf.Options(max_rejections=...))."
             )
+        if code == EMPTY_PART:
+            return DataError("One of the datasets given to mix() turned out to be empty. Leave it out.")
         if code == OVERFLOWED:
             return DataError(
                 "enumerate() has counted past what JAX's int32 can hold.\n"

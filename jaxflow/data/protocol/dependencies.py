@@ -8,6 +8,7 @@ import jax
 
 from jaxflow.core.aliases import Array, ElementSpec
 from jaxflow.core.columns import Column
+from jaxflow.core.shares import Schedule
 from jaxflow.core.tracing import TracedFunction
 
 Role = Literal["arrays", "generate", "map", "host_map", "reshuffle", "slice", "limit", "select", "filter"]
@@ -24,5 +25,6 @@ class Dependencies:
     columns: Sequence[tuple[object, Column]] = ()  # each with its path in the element
     records: object = None  # what was given to from_source
     choice: Array = None  # the array that says which rows, or how many
+    schedule: Schedule | None = None  # the weights of a mixture
     kept: int | None = None  # how many elements the function was found to give
     declared: ElementSpec = None  # the element_spec that the user gave

@@ -14,9 +14,11 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import Error, WorkError
 from jaxflow.core.keys import Key, run_key
 from jaxflow.data.protocol.buffered import buffered_bytes, fetch_first
-from jaxflow.data.protocol.stage import Pulled, Stage, first_cursor, pull
+from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, pull
 
 _MOST_AT_ONCE = 2**14
+# Going through fewer elements than this costs less than planning a way past them.
+FAR = 4096
 
 
 def pieces(
@@ -35,6 +37,8 @@ def cursor_at(stage: Stage, engine: Engine, key: Key, count: int) -> Cursor:
     """A cursor `count` elements in. A stream that can go there directly has a method `open_at` for it."""
     if stage.extent.cursor_is_index:
         return engine.integer(min(count, stage.extent.length))
+    if isinstance(stage, Unary) and (type(stage).open, type(stage).advance) == (Unary.open, Unary.advance):
+        return cursor_at(stage.parent, engine, key, count)
     direct = getattr(stage, "open_at", lambda *_: None)(engine, key, count)
     return discard(stage, engine, key, stage.open(engine, key), count) if direct is None else direct
 

@@ -19,7 +19,8 @@ def unshared(stage: Stage, raw: Deferred | None = None) -> dict[Stage, str]:
     ordering = {
         each: "it reads records to learn which come next"
         for each in walk(stage)
-        if each.traits.host_reason and (each.traits.inspects or isinstance(each, HostStream))
+        if each.traits.host_reason
+        and getattr(each, "reads_to_order", each.traits.inspects or isinstance(each, HostStream))
     }
     return ordering | {each: why for each, why in raw.unshared if each not in ordering}
 

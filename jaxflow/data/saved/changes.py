@@ -4,17 +4,20 @@ Only what is sure is a change, since a refusal costs a preempted job its restart
 with JAX, with the backend and with jaxflow itself, so where those differ it can raise no more than a doubt.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from jaxflow.data.protocol.stage import Stage, walk
-from jaxflow.data.saved import identity_v1, samples
+from jaxflow.data.saved import identity_v1, samples, schedules
 from jaxflow.data.saved.identity import Identity, difference
 
 
 class Comparison:
     """Compares a saved identity with this run's, part by part, and gathers the doubts that are left."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, weights_passed: Callable[[], str | None]) -> None:
+        """`weights_passed` tells whether the run has reached rows of a mixture whose weights have changed."""
+        self._weights_passed = weights_passed
         self.data: Stage = dataset._stage
         self.doubts: dict[str, str] = {}
         self.pipeline_differs = False
@@ -53,7 +56,10 @@ class Comparison:
                 self.doubts["data"] = f"An earlier jaxflow kept no elements by which to check {unsure}."
             return change
         moved = _moved(saved, current)
-        doubted: set[Stage] = set()
+        reweighed = schedules.changed(self.data, saved.get("schedules", []))
+        if reweighed and (change := self._weights_passed()):
+            return change
+        doubted = set(reweighed)  # What follows a mixture was sampled at rows that may since have changed.
         for stage, old, new in zip(walk(self.data), saved["parts"], current["parts"], strict=True):
             traced = "exact" in old and "exact" in new
             if traced and (change := _traced_change(old, new, moved)):
@@ -79,7 +85,7 @@ class Comparison:
 
 def same_order(saved: Identity, current: Identity) -> bool:
     """Whether two pipelines take the same rows in the same order, and differ only in what is made of each."""
-    if isinstance(saved["environment"], str):
+    if isinstance(saved["environment"], str) or saved.get("schedules") != current.get("schedules"):
         return False
     old, new = (
         [(line, part) for line, part in zip(each["stages"], each["parts"], strict=True) if part["order"]]

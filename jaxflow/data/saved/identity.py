@@ -26,7 +26,7 @@ from jaxflow.core.spec import Spec
 from jaxflow.core.user_code import is_own_class
 from jaxflow.data.functions.traced import label_of
 from jaxflow.data.protocol.stage import Stage, usual_spec, walk
-from jaxflow.data.saved import samples
+from jaxflow.data.saved import samples, schedules
 
 Identity = dict[str, Any]  # JSON
 
@@ -49,7 +49,8 @@ def signature(stage: Stage) -> Identity:
             lines.append(line + (f" of {_spec_text(each)}" if not each.inputs else ""))
         vars(stage)["_signature"] = lines, _spec_text(stage)
     lines, spec = vars(stage)["_signature"]
-    return {"stages": list(lines), "spec": spec}
+    mixtures = schedules.recorded(stage) if any(line.startswith("mix(") for line in lines) else None
+    return {"stages": list(lines), "spec": spec} | ({"schedules": mixtures} if mixtures else {})
 
 
 def difference(saved: Identity, current: Identity) -> str | None:
@@ -179,8 +180,7 @@ def contents_digest(stage: Stage, cache: Path, version: str | int | None = None)
         else:
             given = [x for x in (needs.records, needs.choice, needs.function) if x is not None]
             parts += map(value, given or [None])
-        if needs.declared is not None:
-            parts.append(repr(needs.declared))
+        parts += [repr(each) for each in (needs.declared, needs.schedule) if each is not None]
     # These come last, and only if there are any, so that other caches keep the digests that they were written with.
     return digest(*parts, *map(value, unseen), *(value.reached() if version is None else [version]))
 

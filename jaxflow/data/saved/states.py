@@ -18,13 +18,15 @@ import numpy as np
 from jaxflow.core.aliases import Array, Cursor, ElementSpec, Json
 from jaxflow.core.blocks import column_of
 from jaxflow.core.columns import native, object_array
+from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import FatalRecordError, RecordError, StateError
 from jaxflow.core.keys import Key
 from jaxflow.core.nesting import check_depth
 from jaxflow.data.protocol.buffered import BlockRows, Buffered, BufferedBlock
-from jaxflow.data.protocol.cursor import Fault, Lookahead, Scratch
-from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.saved import states_v1
+from jaxflow.data.protocol.cursor import Fault, Lookahead, MixedRows, Scratch
+from jaxflow.data.protocol.pulling import discard
+from jaxflow.data.protocol.stage import Stage, first_cursor
+from jaxflow.data.saved import schedules, states_v1
 from jaxflow.data.saved.identity import difference, signature
 from jaxflow.data.sources.unindexed import with_indexes
 
@@ -74,6 +76,31 @@ def stage_for(stage: Stage, state: Json) -> Stage:
 
 
 def from_json(stage: Stage, state: Json, buffer: np.ndarray | None = None) -> Position:
+    at = _decoded(stage, state, buffer)
+    if change := weights_passed(stage, state, buffer):
+        raise StateError(
+            f"This state belongs to another pipeline: {change}. Change the weights further ahead."
+        )
+    return at
+
+
+def weights_passed(stage: Stage, state: Json, buffer: np.ndarray | None) -> str | None:
+    """A sentence on a mixture whose weights have changed for rows that this state has begun, if there is one."""
+    if not (changes := schedules.changed(stage, state["pipeline"].get("schedules", []))):
+        return None
+    at = _decoded(stage, state, buffer)
+    if stage.extent.cursor_is_index:
+        return schedules.passed(stage, changes, at.cursor)
+    engine, cursor = HostEngine() if at.on_host else Engine(), at.cursor
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        if not at.on_host:
+            cursor = like(jax.eval_shape(lambda: first_cursor(stage, engine, at.key)), cursor)
+        cursor = discard(stage, engine, at.key, cursor, at.skip)
+        further = discard(stage, engine, at.key, cursor, 1) if schedules.is_inside_a_block(cursor) else None
+        return schedules.passed(stage, changes, (cursor, further))
+
+
+def _decoded(stage: Stage, state: Json, buffer: np.ndarray | None) -> Position:
     def load(stored: str | list[int]) -> bytes:
         if isinstance(stored, str) or buffer is None:
             return base64.b64decode(str(stored))
@@ -144,6 +171,8 @@ def _encode(node: Cursor, store: Store) -> Json:
             return {"scratch": True}
         case Fault():
             return {"fault": int(jax.device_get(node.code))}
+        case MixedRows():
+            return {"mixed": [int(each) for each in jax.device_get((*node.count, node.mixture))]}
         case Lookahead():
             return {"lookahead": [_encode(node.state, store), _encode(node.used, store)]}
         case Buffered():
@@ -168,7 +197,7 @@ def _encode(node: Cursor, store: Store) -> Json:
 def _encode_row(block: BufferedBlock | None, row: int, store: Store) -> Json:
     if block is not None and block.error:
         return {"error": str(block.error), "fatal": isinstance(block.error, FatalRecordError)}
-    return block and [_encode(column[row], store) for column in block.columns]
+    return block and [_encode(leaf, store) for leaf in block.row(row)]
 
 
 def _decode_row(node: Json, load: Load) -> BufferedBlock | None:
@@ -189,6 +218,8 @@ def _decode(node: Json, load: Load) -> Cursor:
             return Scratch(None)
         case {"fault": code}:
             return Fault(np.int32(code))
+        case {"mixed": [high, low, mixture]}:
+            return MixedRows((np.uint32(high), np.uint32(low)), np.uint32(mixture))
         case {"lookahead": [state, used]}:
             return Lookahead(_decode(state, load), int(_decode(used, load)))
         case {"held": [variant, slots]}:

@@ -20,8 +20,9 @@ from jaxflow.core.sequences import cut
 from jaxflow.core.spec import Spec, field_name
 from jaxflow.data.functions.deferred import Deferred, OwnRows, Share, deferred, undeferred
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
+from jaxflow.data.protocol.pulling import cursor_at
 from jaxflow.data.protocol.shapes import Shapes
-from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, pull
+from jaxflow.data.protocol.stage import Pulled, Stage, Unary, pull
 from jaxflow.data.protocol.stored_blocks import StoredBlocks, stored_blocks
 from jaxflow.data.protocol.traits import Cost, Traits
 from jaxflow.data.stages.lanes import check_lanes
@@ -152,7 +153,10 @@ class Stack(Unary):
         return max(self.span - self.shift, 0)
 
     def open(self, engine: Engine, key: Key) -> Cursor:
-        start = first_cursor(self.parent, engine, key)
+        return self.open_at(engine, key, 0)
+
+    def open_at(self, engine: Engine, key: Key, count: int) -> Cursor:
+        start = cursor_at(self.parent, engine, key, count * self.shift)
         return (
             _Overlapping(start, self.parent.blank(engine, self._overlap), engine.integer(0))
             if self._overlap

@@ -11,6 +11,7 @@ from jaxflow.core.pytree import pytree
 from jaxflow.data.protocol.buffered import zeros
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Randomness
+from jaxflow.data.protocol.measuring import Measure
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, Unary, usual_spec
 from jaxflow.data.protocol.traits import Cost
@@ -42,6 +43,9 @@ class Empty(Unary):
 
     def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
         return engine.arange(size)
+
+    def measure(self, leaf: int) -> Measure:
+        return lambda addresses: 0 * addresses
 
     def fetch(self, address: Address, variant: int) -> Element:
         return zeros(self.variant_spec(variant))

@@ -1,4 +1,7 @@
-"""Working out the lengths that `filter` and `flat_map` leave, by running their functions over the data."""
+"""Working out the lengths that `filter` and `flat_map` leave, by running their functions over the data.
+
+That of `pack` comes from its plan.
+"""
 
 import abc
 import contextlib
@@ -51,9 +54,18 @@ def resolved_if_cheap(stage: Stage, settings: Settings) -> Stage:
 def resolved(stage: Stage, settings: Settings) -> Stage:
     """The pipeline with every length worked out that can be."""
     stage = _with_useful_indexes(stage)
-    return (
-        stage if stage.extent.indexable else rebuilt(stage, lambda each: or_empty(_resolved(each, settings)))
-    )
+    if stage.extent.indexable:
+        return stage
+    return rebuilt(stage, lambda each: or_empty(_resolved(_planned(each), settings)))
+
+
+def planned(stage: Stage) -> Stage:
+    """The pipeline with the lengths that can be worked out without reading an element."""
+    return stage if stage.extent.indexable else rebuilt(stage, lambda each: or_empty(_planned(each)))
+
+
+def _planned(stage: Stage) -> Stage:
+    return getattr(stage, "by_index", None) or stage
 
 
 def _with_useful_indexes(stage: Stage) -> Stage:
@@ -91,7 +103,7 @@ def cardinality(stage: Stage, settings: Settings) -> int:
     """The number of elements. One that was put off is counted by reading no further than the dataset goes."""
     if stage.extent.length == UNKNOWN and stage.extent.bound is None:
         stage = _with_useful_indexes(stage)
-    if stage.extent.length != UNKNOWN:
+    if stage.extent.length != UNKNOWN or (stage := planned(stage)).extent.length != UNKNOWN:
         return stage.extent.sure_length
     supposed = _as_if_counted(stage).extent.sure_length
     if supposed == UNKNOWN:

@@ -1,49 +1,94 @@
-"""`pack`: sequences end to end, cut into rows of one length."""
+"""`pack`: sequences put into rows of one length, cut where a row ends or else kept whole.
+
+Rows are first planned from the sequences' lengths (`core/packing.py`). Where those can be had without
+reading, nothing is read until a row is fetched, so that each process reads only what is in its own rows.
+"""
 
 import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Block, Cursor, ElementSpec, TreeDef
+from jaxflow.core import packing
+from jaxflow.core.aliases import Address, Block, Cursor, ElementSpec
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import DataError
+from jaxflow.core.blocks import block_size, join, merge_rows, take_rows
+from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.errors import ArgumentError, DataError, FatalRecordError
+from jaxflow.core.keys import Key
+from jaxflow.core.packing import Plan
 from jaxflow.core.pytree import pytree, static
-from jaxflow.core.sequences import lengths_of, stretches_of
-from jaxflow.core.spec import Spec, spec_bytes
+from jaxflow.core.sequences import Offsets
+from jaxflow.core.spec import spec_bytes
+from jaxflow.data.protocol.buffered import BufferedBlock, gather
 from jaxflow.data.protocol.cursor import Lookahead
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.host_stream import Context, HostStream
+from jaxflow.data.protocol.pulling import FAR, cursor_at
 from jaxflow.data.protocol.shapes import Shapes
-from jaxflow.data.protocol.stage import Stage, Unary
+from jaxflow.data.protocol.stage import Stage, Unary, pull
 from jaxflow.data.protocol.traits import Cost
+from jaxflow.data.stages.pack_indexed import IndexedPack, indexed_pack
+from jaxflow.data.stages.pack_rule import Overlong, Rule, measure_all
 
-
-class _State(NamedTuple):
-    input: Lookahead  # over the steps of the input's sequences
+# How many sequences are measured at once, where rows are cut.
+_MEASURED_AHEAD = 4096
 
 
 @dataclass(frozen=True)
-class _Steps:
-    columns: list[Block]
-    starts: np.ndarray  # the first step of each sequence, and then the number of steps
+class _Taken:
+    """Consecutive sequences: their addresses if they can be measured, and else their block."""
+
+    held: Address | Block
+    lengths: np.ndarray
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        return np.append(0, np.cumsum(self.lengths))
 
     def __len__(self) -> int:
-        return int(self.starts[-1])
+        return int(self.offsets[-1])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Unread(BufferedBlock):
+    """Rows that are planned, over the sequences at `addresses`."""
+
+    stage: "Pack"
+    addresses: Address
+    plan: Plan
+
+    def __len__(self) -> int:
+        return self.plan.row_count
+
+    def row(self, index: int) -> list[np.ndarray]:
+        block = self.stage.read_planned(HostEngine(), [(self, np.array([index]))])
+        return [column[0] for column in jax.tree.leaves(block)]
+
+
+class _Cutting(NamedTuple):
+    input: Lookahead  # over the steps of the input's sequences
+
+
+class _Fitting(NamedTuple):
+    input: Cursor
+    taken: int  # sequences
 
 
 @pytree
 class Pack(HostStream, Unary):
-    size: int = static()
+    rule: Rule = static()
 
     name = "pack"
     shapes = Shapes()
 
     def describe(self) -> str:
-        return f"pack({self.size})"
+        return str(self.rule)
 
     @cached_property
     def extent(self) -> Extent:
@@ -54,81 +99,132 @@ class Pack(HostStream, Unary):
         return Cost(spec_bytes(self.spec))
 
     def variant_spec(self, variant: int) -> ElementSpec:
-        if not all(spec.shape for spec in jax.tree.leaves(self.parent.spec)):
-            raise DataError(
-                f"pack() needs sequences, not {self.parent.spec}. Drop the other fields with map()."
-            )
-        tokens = jax.tree.map(lambda spec: Spec((self.size, *spec.shape[1:]), spec.dtype), self.parent.spec)
-        return {
-            "tokens": tokens,
-            "segment_ids": Spec((self.size,), np.int32),
-            "positions": Spec((self.size,), np.int32),
-        }
+        return self.rule.spec(self.parent)
 
-    def start(self, context: Context) -> _State:
-        return _State(Lookahead(context.start(self.parent)))
+    @cached_property
+    def _measure(self) -> Callable[[Address], np.ndarray] | None:
+        return measure_all(self.parent)
 
-    def _load(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Steps | None]:
-        """The next sequences, of which at least one is not empty."""
-        empty = 0
+    @property
+    def reads_to_order(self) -> bool:
+        return self._measure is None
+
+    @cached_property
+    def by_index(self) -> IndexedPack | None:
+        """The same rows with random access, if they are the same in every epoch and can be planned."""
+        return indexed_pack(self.parent, self.rule)
+
+    def start(self, context: Context) -> _Cutting | _Fitting:
+        first = context.start(self.parent)
+        return _Cutting(Lookahead(first)) if self.rule.split else _Fitting(first, 0)
+
+    def open_at(self, engine: Engine, key: Key, count: int) -> Cursor | None:
+        if count < FAR or self.by_index is None:
+            return None
+        sequence, rest = self.by_index.layout.way_to(count)
+        inner = cursor_at(self.parent, engine, key, sequence)
+        return (
+            _Cutting(Lookahead(inner, rest))
+            if self.rule.split
+            else Lookahead(_Fitting(inner, sequence), rest)
+        )
+
+    def read(self, context: Context, state: Cursor, want: int) -> tuple[Cursor, Block | None]:
+        return self._cut(context, state[0], want) if self.rule.split else self._fit(context, *state)
+
+    def _cut(self, context: Context, at: Lookahead, want: int) -> tuple[_Cutting, Block | None]:
+        size, held, lengths, first, total = self.rule.size, [], [], 0, 0
+        while total < want * size and (at := at.loaded(functools.partial(self._take, context))).unused:
+            taken, steps = at.items, min(at.unused, want * size - total)
+            start, last = np.searchsorted(taken.offsets, [at.used, at.used + steps - 1], "right") - 1
+            first = first if held else at.used - taken.offsets[start]
+            held.append(take_rows(taken.held, slice(start, last + 1)))
+            lengths.append(taken.lengths[start : last + 1])
+            at, total = at.using(steps), total + steps
+        if not total:
+            return _Cutting(at), None
+        taken, begins = _Taken(join(held), np.concatenate(lengths)), first + np.arange(0, total, size)
+        plan = packing.end_to_end(Offsets.of(taken.offsets), begins, np.minimum(begins + size, first + total))
+        return _Cutting(at), self._rows(taken, plan)
+
+    def _fit(self, context: Context, cursor: Cursor, before: int) -> tuple[_Fitting, Block | None]:
+        cursor, taken, passed = self._take_some(context, cursor)
+        after = _Fitting(cursor, int(before) + passed)
+        if taken is None:
+            return after, None
+        try:
+            plan = self.rule.fitted(taken.lengths, after.taken - len(taken.lengths))
+        except DataError as error:
+            # Returned, so that the rows before it are delivered. Skipping it would lose its whole group.
+            return after, FatalRecordError(str(error))
+        return after, self._rows(taken, plan)
+
+    def _take(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Taken | None]:
+        return self._take_some(context, cursor)[:2]
+
+    def _take_some(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Taken | None, int]:
+        """The next sequences of which at least one is not empty, and how many were gone through for them."""
+        parent, rule, passed = self.parent, self.rule, 0
         while True:
-            cursor, block = context.read_ahead(self.parent, cursor)
-            if block is None:
-                return cursor, None
-            columns = jax.tree.leaves(block)
-            lengths, *others = map(lengths_of, columns)
-            if any((other != lengths).any() for other in others):
-                raise DataError("pack(): the sequences in one element must have the same length.")
+            if self._measure:
+                count = _MEASURED_AHEAD if rule.split else rule.buffer_size
+                cursor, addresses, got = pull(parent, context.engine, context.key, cursor, count, count)
+                held = take_rows(addresses, slice(int(got))) if got else None
+            elif rule.split:
+                cursor, held = context.read_ahead(parent, cursor)
+            else:
+                cursor, held = context.read(parent, cursor, rule.buffer_size)
+            if held is None:
+                return cursor, None, passed
+            lengths = (self._measure or rule.lengths_in)(held)
+            passed += len(lengths)
             if lengths.any():
-                return cursor, _Steps(columns, np.append(0, np.cumsum(lengths)))
-            empty += len(lengths)
-            if self.parent.extent.may_not_end and empty > context.engine.max_rejections:
-                raise DataError(f"pack() met {empty} empty sequences in a row in an endless dataset.")
+                return cursor, _Taken(held, lengths), passed
+            if parent.extent.may_not_end and passed > context.engine.max_rejections:
+                raise DataError(f"pack() met {passed} empty sequences in a row in an endless dataset.")
 
-    def read(self, context: Context, state: _State, want: int) -> tuple[_State, Block | None]:
-        (at,), total, filled = state, want * self.size, 0
-        structure = jax.tree.structure(self.spec["tokens"])
-        pieces: list[list[np.ndarray]] = [[] for _ in range(structure.num_leaves)]
-        beginnings = []
-        while filled < total and (at := at.loaded(functools.partial(self._load, context))).unused:
-            sequences, used, stop = at.items, at.used, at.used + min(at.unused, total - filled)
-            starts = sequences.starts
-            first, last = np.searchsorted(starts, used, "right") - 1, np.searchsorted(starts, stop) - 1
-            for kept, column in zip(pieces, sequences.columns, strict=True):
-                # Only the steps wanted are copied: one sequence may be a whole mapped corpus.
-                some = stretches_of(column[first : last + 1])
-                some[-1] = some[-1][: len(some[-1]) - (starts[last + 1] - stop)]
-                some[0] = some[0][used - starts[first] :]
-                kept += some
-            beginnings.append(np.maximum(starts[first : last + 1] - used, 0) + filled)
-            at, filled = at.using(stop - used), filled + stop - used
-        return _State(at), self._rows(structure, pieces, beginnings, filled) if filled else None
+    def _rows(self, taken: _Taken, plan: Plan) -> Block:
+        if self._measure:
+            return _Unread((), stage=self, addresses=taken.held, plan=plan)
+        return self.rule.rows(plan, taken.held)
 
-    def _rows(
-        self, structure: TreeDef, pieces: list[list[np.ndarray]], beginnings: list[np.ndarray], filled: int
-    ) -> Block:
-        count = -(-filled // self.size)
+    def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
+        # Rows from a restored buffer have been read already.
+        places: dict[BufferedBlock | None, list[np.ndarray]] = {}
+        everywhere = np.arange(len(addresses.rows))
+        for block, span in addresses.runs() if self._measure else [(None, slice(None))]:
+            places.setdefault(block if isinstance(block, _Unread) else None, []).append(everywhere[span])
+        if list(places) == [None]:
+            return gather(self, addresses)
+        ready = [np.concatenate(each) for each in [places.pop(None, None)] if each]
+        parts = [(rows, gather(self, take_rows(addresses, rows))) for rows in ready]
+        where = {block: np.concatenate(each) for block, each in places.items()}
+        read = self.read_planned(engine, [(block, addresses.rows[rows]) for block, rows in where.items()])
+        order = np.concatenate(list(where.values()))
+        if not parts and (np.diff(order) < 0).any():
+            return take_rows(read, np.argsort(order))
+        return merge_rows([*parts, (order, read)])
 
-        def as_rows(steps: np.ndarray) -> np.ndarray:
-            if padding := count * self.size - filled:
-                steps = np.concatenate([steps, np.zeros((padding, *steps.shape[1:]), steps.dtype)])
-            return steps.reshape(count, self.size, *steps.shape[1:])
-
-        # Both parts are sorted, which a stable sort merges far faster than union1d does.
-        starts = np.sort(np.concatenate([*beginnings, np.arange(count) * self.size]), kind="stable")
-        starts = starts[np.diff(starts, prepend=-1) > 0]
-        lengths, numbers = np.diff(starts, append=filled), np.arange(len(starts))
-        segments = numbers - np.searchsorted(starts, starts - starts % self.size) + 1
-        positions = np.arange(filled, dtype=np.int32)
-        positions -= starts.astype(np.int32).repeat(lengths)
-        return {
-            "tokens": structure.unflatten([as_rows(np.concatenate(each)) for each in pieces]),
-            "segment_ids": as_rows(segments.astype(np.int32).repeat(lengths)),
-            "positions": as_rows(positions),
-        }
+    def read_planned(self, engine: HostEngine, parts: Sequence[tuple[_Unread, np.ndarray]]) -> Block:
+        """Some rows of each of these blocks, end to end. A sequence that is in several of them is read once."""
+        plans, addresses = [], []
+        for block, rows in parts:
+            plan, needed = block.plan.rows(rows).renumbered()
+            plans.append(plan)
+            addresses.append(take_rows(block.addresses, needed))
+        firsts = [0, *itertools.accumulate(map(block_size, addresses[:-1]))]
+        return self.rule.rows(Plan.joined(plans, firsts), self.parent.fetch_block(engine, join(addresses)))
 
 
-def packed(stage: Stage, length: int) -> Stage:
-    packing = Pack(stage, integer(length, "pack()'s length", 1))
+def packed(stage: Stage, length: int, split: bool, overlong: Overlong, buffer_size: int) -> Stage:
+    if overlong not in get_args(Overlong):
+        raise ArgumentError(f'pack()\'s overlong must be "error", "truncate" or "split", not {overlong!r}.')
+    if split and overlong == "truncate":
+        raise ArgumentError(
+            'pack() cuts a long sequence over several rows, so overlong="truncate" would do nothing.\n'
+            '    write:  pack(length, split=False, overlong="truncate")'
+        )
+    size, group = integer(length, "pack()'s length", 1), integer(buffer_size, "pack()'s buffer_size", 1)
+    packing = Pack(stage, Rule(size) if split else Rule(size, False, overlong, group))
     _ = packing.spec  # raises unless the elements are sequences
     return packing

@@ -17,9 +17,11 @@ from jaxflow.data.functions.deferred import Reordering
 from jaxflow.data.protocol.cursor import REJECTED, Fault, has_fault
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
 from jaxflow.data.protocol.keys import Randomness, at_position
+from jaxflow.data.protocol.pulling import FAR, cursor_at
 from jaxflow.data.protocol.shapes import MAX_RUNS, Shapes
 from jaxflow.data.protocol.stage import Filling, Pulled, Stage, first_cursor, pull
 from jaxflow.data.stages.empty import or_empty
+from jaxflow.data.stages.lengths import planned
 
 
 class _ByIndex(NamedTuple):
@@ -91,13 +93,18 @@ class Repeat(Reordering):
         first = first_cursor(self.parent, engine, self._pass_key(key, counter.counter()))
         return _InOrder(counter.counter(), first, engine.integer(0), np.False_, Fault())
 
-    def open_at(self, engine: Engine, key: Key, count: int) -> _ByIndex | None:
-        if not self.parent.extent.cursor_is_index:
+    def open_at(self, engine: Engine, key: Key, count: int) -> Cursor | None:
+        by_index = self.parent.extent.cursor_is_index
+        if not by_index and count < FAR:
             return None
-        passes, row = divmod(
-            count if self.count is None else min(count, self.extent.length), self.parent.extent.length
-        )
-        return _ByIndex(counter.counter(passes), engine.integer(row))
+        if (length := planned(self.parent).extent.sure_length) <= 0:
+            return None
+        number, row = divmod(count if self.count is None else min(count, self.count * length), length)
+        passes = counter.counter(number)
+        if by_index:
+            return _ByIndex(passes, engine.integer(row))
+        inner = cursor_at(self.parent, engine, self._pass_key(key, passes), row)
+        return _InOrder(passes, inner, engine.integer(0), np.bool_(row > 0), Fault())
 
     def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
         if self.parent.extent.cursor_is_index:
@@ -111,7 +118,9 @@ class Repeat(Reordering):
             left = engine.xp.minimum(passes, few) * length - at.row
             count = engine.xp.where(passes > few, count, engine.xp.minimum(count, left))
         size, offsets, end = word(length), word(at.row) + word(lanes), word(at.row) + word(count)
-        keys = self._pass_key(key, counter.add(at.passes, offsets // size))
+        # One key for all, which the host permutes by faster, serves as long as they are in one pass.
+        in_one_pass = engine.on_host and offsets[-1] < size
+        keys = self._pass_key(key, at.passes if in_one_pass else counter.add(at.passes, offsets // size))
         addresses = self.parent.locate(engine, keys, (offsets % size).astype(lanes.dtype))
         return _ByIndex(counter.add(at.passes, end // size), engine.integer(end % size)), addresses, count
 

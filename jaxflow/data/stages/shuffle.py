@@ -21,9 +21,11 @@ from jaxflow.data.protocol.buffered import detached
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position, branch
-from jaxflow.data.protocol.stage import Filling, Pulled, Stage, first_cursor, pull
+from jaxflow.data.protocol.stage import Filling, Pulled, Stage, first_cursor, pull, walk
 from jaxflow.data.protocol.stored_blocks import stored_blocks
 from jaxflow.data.stages.lengths import resolved
+from jaxflow.data.stages.pack import Pack
+from jaxflow.data.stages.pack_indexed import IndexedPack
 from jaxflow.data.stages.repeat import Repeat, in_each_pass
 
 
@@ -142,6 +144,11 @@ class BufferShuffle(Shuffle):
         return self.parent.blank(engine, size)
 
 
+def _cuts_sequences(stage: Stage) -> bool:
+    """A shuffle with a size after such a stage has always used a buffer, and seeded orders may not change."""
+    return isinstance(stage, Pack | IndexedPack) and stage.rule.split
+
+
 def shuffled(
     stage: Stage, settings: Settings, buffer_size: int | None, seed: Seed | None, reshuffle: bool
 ) -> Stage:
@@ -151,6 +158,8 @@ def shuffled(
     draw = Draw.of(seed)
 
     def add(parent: Stage) -> Stage:
+        if size is not None and size > 1 and any(map(_cuts_sequences, walk(parent))):
+            return BufferShuffle(parent, draw, reshuffle, size)
         if not parent.extent.indexable and (whole := resolved(parent, settings)).extent.indexable:
             parent = whole
         if parent.extent.indexable:

@@ -105,7 +105,12 @@ class Slice(Reordering):
         return stored_blocks(self.parent).through(count_before, lambda own: np.sort(start + own * step))
 
     def open(self, engine: Engine, key: Key) -> Cursor:
-        return _Slicing(cursor_at(self.parent, engine, key, self.positions.start), counter.counter())
+        return self.open_at(engine, key, 0)
+
+    def open_at(self, engine: Engine, key: Key, count: int) -> Cursor:
+        count = min(count, len(self.positions))
+        first = self.positions.start + count * self.positions.step
+        return _Slicing(cursor_at(self.parent, engine, key, first), counter.counter(count))
 
     def advance(self, engine: Engine, key: Key, cursor: Cursor, want: Array, capacity: int) -> Pulled:
         (inner, taken), step = cursor, self.positions.step

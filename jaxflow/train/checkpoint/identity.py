@@ -13,9 +13,11 @@ from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.saved.changes import Comparison, same_order
 from jaxflow.data.saved.identity import pipeline_identity
+from jaxflow.data.saved.states import weights_passed
 from jaxflow.train.aliases import Json, Shapes, State
 from jaxflow.train.checkpoint.backend import Snapshot
 from jaxflow.train.checkpoint.leaves import signature_difference, signature_of
+from jaxflow.train.checkpoint.position import saved_position
 from jaxflow.train.state import TrainState
 from jaxflow.train.trees import shapes_of
 
@@ -63,7 +65,8 @@ class RunIdentity:
         info, source = snapshot.info, snapshot.source
         if found := signature_difference(info["model"], self._model):
             raise StateError(f"{source} was saved for another model: {found} Use a new folder for a new run.")
-        saved, comparison, changed = info["identity"], Comparison(self._data), set()
+        saved, changed = info["identity"], set()
+        comparison = Comparison(self._data, lambda: self._weights_passed(snapshot))
 
         def judge(part: str, change: str | None) -> None:
             if change is None:
@@ -99,6 +102,12 @@ class RunIdentity:
             pipeline=comparison.pipeline_differs,
             order=reseeded or (comparison.pipeline_differs and not same_order(old, new)),
         )
+
+    def _weights_passed(self, snapshot: Snapshot) -> str | None:
+        at = saved_position(snapshot.arrays)
+        if at is None or at.pass_number:
+            return "the weights of a mixture differ, and the run has been through a whole pass of it"
+        return weights_passed(self._data._stage, at.feed, at.buffer)
 
     def _trace(self, state: State, batch: Shapes) -> None:
         self.batch = batch

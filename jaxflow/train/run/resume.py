@@ -1,6 +1,5 @@
 """From where a run stands to a checkpoint, and back."""
 
-import json
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeAlias
@@ -9,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import StateError
-from jaxflow.core.nesting import parse_json
 from jaxflow.core.processes import Processes
 from jaxflow.core.storage import require_storable
 from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
@@ -17,6 +15,7 @@ from jaxflow.train.checkpoint.backend import Snapshot
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of
 from jaxflow.train.checkpoint.identity import RunIdentity, optimizer_signature
 from jaxflow.train.checkpoint.leaves import by_name, decode, encode, from_named, named_leaves, signature_of
+from jaxflow.train.checkpoint.position import position_arrays, saved_position
 from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import DataPosition, TrainState
 
@@ -72,10 +71,10 @@ class Resumer:
             state = state.replace(seed=fresh.seed, opt_state=self._optimizer_state(fresh, state, info))
             if not any(name.startswith("state.ema") for name in arrays):
                 state = state.replace(ema=from_named(fresh.ema, arrays, "state.model.params"))
+        # Saved buffers hold what the old functions made, so in a changed pipeline the place is found by counting.
+        position = saved_position(arrays, recount=self._changes.pipeline)
         # A position in another order means nothing, so the epoch that was under way starts again.
-        steps, position = (
-            (0, None) if self._changes.order else (info["steps_in_epoch"], self._position(arrays))
-        )
+        steps, position = (0, None) if self._changes.order else (info["steps_in_epoch"], position)
         callbacks = {name: decode(value, arrays) for name, value in info["callbacks"].items()}
         return (
             state,
@@ -93,11 +92,7 @@ class Resumer:
     ) -> None:
         """Start writing, with no wait for the device. `history` is called later, and None from it calls this off."""
         arrays = named_leaves(state, "state") | named_leaves(totals, "totals")
-        if position := moment.position:
-            # Buffered elements can outgrow the 100 MB that safetensors allows its metadata.
-            text = json.dumps({"pass": position.pass_number, "feed": position.feed}).encode()
-            arrays["position.json"] = np.frombuffer(text, np.uint8)
-            arrays["position.buffer"] = np.frombuffer(position.buffer, np.uint8)
+        arrays |= position_arrays(moment.position) if moment.position else {}
         states = {name: each for name, each in moment.callbacks.items() if each is not None}
         info = {
             "step": moment.step,
@@ -135,14 +130,6 @@ class Resumer:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
-
-    def _position(self, arrays: dict[str, Array]) -> DataPosition | None:
-        if "position.json" not in arrays:
-            return None
-        saved = parse_json(arrays["position.json"].tobytes(), "A checkpoint's position")
-        # Saved buffers hold what the old functions made, so in a changed pipeline the place is found by counting.
-        buffer = arrays.get("position.buffer")
-        return DataPosition(saved["pass"], saved["feed"], buffer, recount=self._changes.pipeline)
 
     def _optimizer_state(self, fresh: TrainState, restored: TrainState, info: Json) -> State:
         """A changed optimiser keeps the saved moments if they fit it, but not injected hyperparameters."""

@@ -1,0 +1,25 @@
+"""A run's place in its data, as arrays of a checkpoint."""
+
+import json
+
+import numpy as np
+
+from jaxflow.core.nesting import parse_json
+from jaxflow.train.aliases import Array
+from jaxflow.train.state import DataPosition
+
+
+def position_arrays(position: DataPosition) -> dict[str, np.ndarray]:
+    # Not metadata, since buffered elements can outgrow the 100 MB that safetensors allows that.
+    text = json.dumps({"pass": position.pass_number, "feed": position.feed}).encode()
+    return {
+        "position.json": np.frombuffer(text, np.uint8),
+        "position.buffer": np.frombuffer(position.buffer, np.uint8),
+    }
+
+
+def saved_position(arrays: dict[str, Array], recount: bool = False) -> DataPosition | None:
+    if "position.json" not in arrays:
+        return None
+    saved = parse_json(arrays["position.json"].tobytes(), "A checkpoint's position")
+    return DataPosition(saved["pass"], saved["feed"], arrays.get("position.buffer"), recount=recount)
