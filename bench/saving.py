@@ -11,7 +11,7 @@ import numpy as np
 from bench.corpus import mixed_documents
 from bench.work import Contender, Pass, Work, within
 
-DOCUMENTS, FILES, BATCH, VOCABULARY = 12_000, 4, 256, 8192
+DOCUMENTS, FILES, BATCH, MODEL = 60_000, 4, 256, "distilbert/distilgpt2"
 # The tokeniser gets one thread, so that nothing can hide behind it on another core.
 ONE_THREAD = (("TOKENIZERS_PARALLELISM", "false"),)
 
@@ -30,9 +30,7 @@ def write_corpus(folder: Path, scale: float) -> None:
     texts = mixed_documents(DOCUMENTS * scale)
     for number, rows in enumerate(np.array_split(np.array(texts, object), FILES)):
         pq.write_table(pa.table({"text": rows}), folder / f"{number}.parquet", row_group_size=1000)
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts[:3000], VOCABULARY, show_progress=False)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizers.Tokenizer.from_pretrained(MODEL).save(str(folder / "tokenizer.json"))
 
 
 def load_corpus(folder: Path) -> Corpus:
@@ -40,7 +38,11 @@ def load_corpus(folder: Path) -> Corpus:
     import tokenizers
 
     texts = pq.read_table(sorted(folder.glob("*.parquet")))["text"].to_pylist()
-    return Corpus(folder, texts, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from version 1.0 on
+        tokenizers.set_max_threads(1)
+        tokenizer = tokenizer.compile()
+    return Corpus(folder, texts, tokenizer)
 
 
 def jaxflow_saving(corpus: Corpus) -> Pass:
@@ -84,7 +86,7 @@ def check_tokens(corpus: Corpus, results: list[Any]) -> None:
 
 WORKS = {
     "tokenising": Work(
-        "Tokenising Parquet text with a byte-level BPE, and saving the tokens",
+        "Tokenising Parquet text with GPT-2's BPE, and saving the tokens",
         "documents",
         write_corpus,
         load_corpus,
@@ -96,6 +98,6 @@ WORKS = {
         },
         [within(1.1, "tokeniser alone")],
         grows=False,
-        needs=("tokenizers", "pyarrow"),
+        needs=("tokenizers", "huggingface_hub", "pyarrow"),
     )
 }
