@@ -1,7 +1,6 @@
 """Local paths, atomic writes, and operating-system failures as errors that name the file."""
 
 import contextlib
-import glob
 import os
 import re
 import uuid
@@ -76,7 +75,12 @@ def _new_partial(target: Path) -> Iterator[Path]:
 
 def clear_partials(target: Path) -> None:
     """Remove what killed writers of `target` left behind."""
-    for partial in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+    names, start = [], f".{target.name}."
+    with contextlib.suppress(
+        OSError
+    ):  # A glob would compile a pattern for each target, which takes milliseconds.
+        names = [name for name in os.listdir(target.parent) if name.startswith(start)]
+    for partial in (target.with_name(name) for name in names if name[len(start) :].endswith(".partial")):
         with contextlib.suppress(OSError), locked(partial) as abandoned:
             if abandoned:
                 partial.unlink()

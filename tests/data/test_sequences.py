@@ -150,3 +150,23 @@ def test_sequences_give_the_same_from_a_ragged_a_source_a_file_and_python(order,
             row[:n].tolist() for batch in batches for row, n in zip(batch.data, batch.length, strict=True)
         ]
         assert padded == [row.tolist() for row in expected]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[], [1, 2], [3]],
+        [[1], [2.5]],
+        [[1], [-2]],
+        [[1, True]],
+        [[True], [1]],
+        [[True]],
+        [[2**63]],
+        [[[1, 2]]],
+    ],
+)
+def test_lists_become_what_numpy_makes_of_them(rows):
+    expected = np.concatenate([np.asarray(row) for row in rows if row])
+    ragged = jf.Ragged.from_list(rows)
+    assert (ragged.values.dtype, ragged.values.tolist()) == (expected.dtype, expected.tolist())
+    assert ragged.lengths.tolist() == list(map(len, rows))
