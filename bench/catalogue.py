@@ -1,6 +1,6 @@
 """Every piece of work, by name."""
 
-from bench import files, graphs, in_memory, overheads, records, saving, training
+from bench import files, graphs, in_memory, mixtures, overheads, records, saving, training
 
 WORKS = (
     in_memory.WORKS
@@ -10,4 +10,5 @@ WORKS = (
     | overheads.WORKS
     | graphs.WORKS
     | saving.WORKS
+    | mixtures.WORKS
 )
