@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, new_jaxpr_eqn
-from jax.extend.core.primitives import copy_p
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, new_jaxpr_eqn
+from jax.extend.core.primitives import copy_p, dynamic_update_slice_p
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxflow.core.aliases import Array, Element
@@ -79,6 +80,12 @@ def _whole(array: Array) -> NamedSharding:
     return NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
 
 
+def whole_here() -> NamedSharding | None:
+    """The sharding in the type of an array that is made now, if the caller has set a mesh with explicit axes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+
+
 def unsplit(tree: Element) -> Element:
     """`tree`, with each array that is split made whole on every device."""
     return jax.tree.map(lambda x: jax.sharding.reshard(x, _whole(x)) if is_split(x) else x, tree)
@@ -109,8 +116,34 @@ def mesh_free(jaxpr: Jaxpr, constants: Sequence[Array]) -> Jaxpr:
         return _freed(jaxpr)
 
 
+def run_anywhere(jaxpr: Jaxpr, constants: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    """The results of a `mesh_free` program, on arrays whose types may name a mesh."""
+    constants = unsplit(constants)
+    # This one operation refuses to join such an array with one that the program makes.
+    if any(each.primitive is dynamic_update_slice_p for each in jaxpr.eqns):
+        constants, inputs = jax.tree.map(_off_mesh, (constants, inputs))
+    return jax.core.eval_jaxpr(jaxpr, constants, *inputs)
+
+
+def _off_mesh(array: Array) -> Array:
+    if not jax.typeof(array).sharding.mesh.explicit_axes:
+        return array
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        copy = jax.make_jaxpr(jax.jit(copy_p.bind))(jax.ShapeDtypeStruct(array.shape, array.dtype))
+    return jax.core.eval_jaxpr(copy.jaxpr, (), array)[0]
+
+
 def _freed(jaxpr: Jaxpr) -> Jaxpr:
-    return jaxpr.replace(eqns=list(map(_freed_equation, jaxpr.eqns)))
+    equations = [each.replace(invars=list(map(_freed_literal, each.invars))) for each in jaxpr.eqns]
+    outputs = list(map(_freed_literal, jaxpr.outvars))
+    return jaxpr.replace(eqns=list(map(_freed_equation, equations)), outvars=outputs)
+
+
+def _freed_literal(atom: Var | Literal) -> Var | Literal:
+    if not isinstance(atom, Literal) or jax.typeof(atom.val).sharding.mesh.empty:
+        return atom
+    value = np.asarray(atom.val)
+    return Literal(value, jax.typeof(value))
 
 
 def _freed_equation(old: JaxprEqn) -> JaxprEqn:

@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 from jaxflow.core.device import strong
 from jaxflow.core.errors import Error, TraceError
 from jaxflow.core.fingerprint import equations, jaxpr_digest
-from jaxflow.core.meshes import mesh_free, unsplit
+from jaxflow.core.meshes import mesh_free, run_anywhere, whole_here
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.spec import Spec, device_dtype, field_name, is_numeric, spec_of
 
@@ -59,7 +59,7 @@ class TracedFunction:
             value if used else jnp.zeros(variable.aval.shape, variable.aval.dtype)
             for value, used, variable in zip(inputs, self.used, self.jaxpr.invars, strict=True)
         ]
-        return jax.core.eval_jaxpr(self.jaxpr, unsplit(constants), *given)
+        return run_anywhere(self.jaxpr, constants, given)
 
     def assemble(self, computed: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """The output, from the computed leaves and the inputs that are passed on."""
@@ -109,9 +109,8 @@ def trace_program(
 
 
 def _abstract(spec: Spec) -> jax.ShapeDtypeStruct:
-    if is_opaque(spec):
-        return jax.ShapeDtypeStruct((), np.int32)
-    return jax.ShapeDtypeStruct(spec.shape, device_dtype(spec.dtype))
+    shape, dtype = ((), np.int32) if is_opaque(spec) else (spec.shape, device_dtype(spec.dtype))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=whole_here())
 
 
 def _stand_in(spec: Spec, length: Any, complaint: str) -> Opaque:

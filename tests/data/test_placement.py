@@ -72,11 +72,18 @@ def test_a_sharded_source_and_sharded_constants_are_indexed_and_folded(inside, m
         assert total.sharding.spec == P("model")
 
 
-def test_a_function_traced_outside_a_mesh_runs_inside_it(mesh):
-    dataset = Dataset.from_tensor_slices(X).map(lambda x: jax.nn.relu(x[0] - 64)).batch(6)
+@pytest.mark.parametrize("traced_inside", [True, False])
+def test_a_function_runs_inside_a_mesh_wherever_it_was_traced(traced_inside, mesh):
+    def mark(key, x):
+        marked = jax.lax.dynamic_update_slice(x, jnp.ones(2), (1,))
+        return jax.nn.relu(marked[:4]) + jnp.floor(jax.random.uniform(key))
+
+    source = Dataset.from_tensor_slices(split(X, mesh, "data"))
+    with jax.set_mesh(mesh) if traced_inside else contextlib.nullcontext():
+        dataset = source.random_map(mark)
     with jax.set_mesh(mesh):
-        _, found = dataset.scan(lambda carry, batch: (carry, batch), 0)
-    np.testing.assert_array_equal(found, np.maximum(X[:, 0] - 64, 0).reshape(2, 6))
+        _, found = dataset.scan(lambda carry, x: (carry, 2 * x), 0, epoch=0)
+    assert plain(found) == [[2 * x[0], 2, 2, 2 * x[3]] for x in X.tolist()]
 
 
 def test_a_sharded_source_is_not_gathered(mesh):

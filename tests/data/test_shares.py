@@ -58,7 +58,8 @@ def test_a_stage_that_needs_every_record_is_named_once(reports, name):
 def test_fit_shares_padded_batches_and_learns_what_one_process_does(reports):
     alone = share_worker.fitted(share_worker.with_targets(share_worker.records()), None)
     for facts in (report["fit"] for report in reports):
-        assert len(facts["read"]) <= 2 * (60 // len(reports) + 4) and not facts["warned"]
+        # Two epochs, after the few records by which processes see that they have the same data.
+        assert len(facts["read"]) <= 4 + 2 * (60 // len(reports) + 4) and not facts["warned"]
         np.testing.assert_allclose(facts["weight"], alone["weight"], rtol=1e-5)
 
 
