@@ -114,12 +114,14 @@ class Dataset:
         return _dataset(range_of(*bounds))
 
     @staticmethod
-    def from_tensor_slices(tensors: Element, *more: Element) -> "Dataset":
+    def from_tensor_slices(tensors: Element, *more: Element, lazy: bool = False) -> "Dataset":
         """The rows of an array, or of a tuple or dict of arrays.
 
         Numbers are copied to the device. With strings, a memory map or a `Ragged`, all stay on the host.
+        With `lazy=True` they stay where they are, and are read by runs and chunks: HDF5, Zarr, NumPy, or
+        anything else with a `shape`, a `dtype` and slices.
         """
-        return _dataset(slices_of((tensors, *more) if more else tensors))
+        return _dataset(slices_of((tensors, *more) if more else tensors, lazy))
 
     @staticmethod
     def from_tensors(tensors: Element) -> "Dataset":

@@ -19,6 +19,7 @@ from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.sources.arrays import Constant, RowSource, Slices
+from jaxflow.data.sources.lazy_arrays import is_sliceable, lazy_column
 
 
 @pytree
@@ -83,7 +84,7 @@ def _as_one_array(value: Any) -> np.ndarray:
     return array
 
 
-def _arrays(tree: Any, label: str) -> tuple[Any, bool]:
+def _arrays(tree: Any, label: str, lazy: bool = False) -> tuple[Any, bool]:
     """`tree` with lists as arrays, and whether it has to stay on the host."""
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -97,6 +98,10 @@ def _arrays(tree: Any, label: str) -> tuple[Any, bool]:
         if any(isinstance(item, jax.core.Tracer) for item in items):
             return jax.numpy.asarray(leaf)
         try:
+            if lazy and is_sliceable(leaf):
+                return lazy_column(leaf)
+            if lazy and hasattr(leaf, "keys"):
+                raise DataError("is a group of arrays. Give a dict of those that you want.")
             if any(isinstance(item, str | bytes) for item in items):
                 if len({isinstance(item, str) for item in items}) > 1 or not all(
                     isinstance(i, str | bytes) for i in items
@@ -129,15 +134,15 @@ def _arrays(tree: Any, label: str) -> tuple[Any, bool]:
                     f"{label}: {field_name(path)} holds a {type(odd).__name__} object, not numbers or text. "
                     "Use NaN for a gap, jf.Ragged.from_list() for sequences, or from_source() for records."
                 )
-    return tree, any(
+    return tree, lazy or any(
         isinstance(x, Column) or not is_numeric(x.dtype) or mapped_file(x) is not None for _, x in leaves
     )
 
 
-def slices_of(tree: Any) -> Stage:
+def slices_of(tree: Any, lazy: bool = False) -> Stage:
     """The stage whose elements are the rows of these arrays, on the device if they all can be."""
     label = "from_tensor_slices()"
-    tree, on_host = _arrays(tree, label)
+    tree, on_host = _arrays(tree, label, lazy)
     sizes = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         if not isinstance(leaf, Column) and leaf.ndim == 0:
