@@ -36,9 +36,13 @@ def block_bytes(block: Any) -> int:
             total += column.nbytes if column.strides[0] else column[:1].nbytes
         elif column.size:
             items = column.flat[:: 1 if column.size <= 256 else column.size // 64].tolist()
-            sizes = [item.nbytes if hasattr(item, "nbytes") else sys.getsizeof(item) for item in items]
+            sizes = map(sys.getsizeof if isinstance(items[0], str | bytes) else _item_bytes, items)
             total += sum(sizes) * column.size // len(items)
     return total
+
+
+def _item_bytes(item: Any) -> int:
+    return item.nbytes if hasattr(item, "nbytes") else sys.getsizeof(item)
 
 
 def column_of(items: Sequence[Any] | np.ndarray) -> np.ndarray:

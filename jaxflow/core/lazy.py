@@ -21,6 +21,10 @@ class Loaded(NamedTuple):
     read: Callable[[np.ndarray], Block]
     nbytes: int
 
+    @classmethod
+    def of(cls, block: Block) -> "Loaded":
+        return cls(functools.partial(take_rows, block), block_bytes(block))
+
 
 class LazyColumn(Column):
     """Write `read_block` and set `blocks`, besides `spec`, `__len__` and `fingerprint`.
@@ -42,8 +46,7 @@ class LazyColumn(Column):
 
         Override this to keep them undecoded, so that each process decodes only those that it takes.
         """
-        block = self.read_block(rows)
-        return Loaded(functools.partial(take_rows, block), block_bytes(block))
+        return Loaded.of(self.read_block(rows))
 
     @functools.cached_property
     def edges(self) -> np.ndarray:
@@ -52,9 +55,9 @@ class LazyColumn(Column):
 
     def by_block(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each block that these rows touch, where in `rows` its own stand."""
-        if len(self.edges) <= 2:
-            return [np.arange(len(rows))]
         owners = np.searchsorted(self.edges, rows, side="right")
+        if (owners == owners[:1]).all():
+            return [np.arange(len(rows))]
         order = np.argsort(owners, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
 

@@ -56,26 +56,28 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
     bits = (size.bit_length() + 1) // 2
     mask, height = word(2**bits - 1), word(-(-size // 2**bits))
 
-    def double_round(step: Any, point: Any) -> Any:
+    def double_round(key: Key, step: Any, point: Any) -> Any:
         row, column = point
         secret = _round_key(key, step)
         column = (column + mix(row ^ secret)) & mask
         row = row + ((mix(column ^ ~secret) >> word(16)) * height >> word(16))
         return xp.minimum(row, row - height), column
 
-    def walk(state: Any, times: Callable = engine.times) -> Any:
+    def walk(state: Any, times: Callable = engine.times, key: Key = key) -> Any:
         x, pending = state
-        row, column = times(4 if size > _WIDE else 7, double_round, (x >> word(bits), x & mask))
+        rounds = functools.partial(double_round, key)
+        row, column = times(4 if size > _WIDE else 7, rounds, (x >> word(bits), x & mask))
         x = xp.where(pending, (row << word(bits)) | column, x)
         return x, x >= word(size)
 
     # An index out of range might never walk back into it.
     start = xp.minimum(word(indices), word(size - 1)), xp.ones(indices.shape, bool)
-    if engine.on_host and indices.ndim and not (np.ndim(key[0]) or np.ndim(key[1])):
+    if engine.on_host and indices.ndim:
         # NumPy, whose shapes are free, takes only the few points that need it on another trip.
         x, pending = walk(start)
         while pending.any():
-            x[pending], pending[pending] = walk((x[pending], True))
+            high, low = (np.broadcast_to(half, x.shape)[pending] if np.ndim(half) else half for half in key)
+            x[pending], pending[pending] = walk((x[pending], True), key=(high, low))
         return x.astype(indices.dtype)
 
     def until_all_are_back() -> Any:

@@ -1,8 +1,8 @@
 """Parquet tables: many files as one."""
 
-import contextlib
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from jaxflow.core.memory import memory_limit
 from jaxflow.core.paths import File, Paths, StorageOptions, in_parallel
 from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.parquet_file import DamagedRowsError, ParquetFile
+from jaxflow.io.parquet_file import DamagedRowsError, ParquetFile, damage_in
 from jaxflow.io.parquet_folders import find_parts
-from jaxflow.io.table import ArrowArray, ArrowType, find_column, spec_of_type, to_column, to_declared
+from jaxflow.io.table import ArrowArray, ArrowType, find_column, rows_of, spec_of_type, to_column, to_declared
 
 _FIRST_FOOTER_BYTES = 2**13
 # Past this many bytes of footers in all, a file's is fetched again when its rows are.
@@ -172,7 +172,11 @@ class _Table:
         pa, names, columns = import_extra("pyarrow", "tables"), list(self.types), {}
 
         def read(shard: _Shard) -> dict[str, list[ArrowArray]]:
-            return self.arrays(shard, list(range(len(shard.parquet.counts))), names)
+            arrays = self.arrays(shard, list(range(len(shard.parquet.counts))), names)
+            with damage_in(shard.parquet.file):
+                for chunk in itertools.chain(*arrays.values()):
+                    chunk.validate(full=True)
+            return arrays
 
         try:
             parts = list(in_parallel(read, self.shards, 8 if self.is_remote else 1))
@@ -227,20 +231,19 @@ class _RowGroups(LazyColumn):
 
     def read_block(self, rows: np.ndarray) -> Block:
         shard, arrays, start = self._row_group(rows[0])
-        return self._read(shard, arrays, rows - start)
+        return self._block(shard, arrays, rows - start)
 
     def load(self, rows: np.ndarray) -> Loaded:
+        """A fault is for whoever reads a row that has it, and the row group is not decoded again for each."""
         try:
             shard, arrays, start = self._row_group(rows[0])
-        except DamagedRowsError as error:  # It is not decoded again for each of its rows.
+        except DamagedRowsError as error:
             return Loaded(functools.partial(_fail, str(error)), 0)
-        if len(rows) < len(next(iter(arrays.values()))):
-            arrays = {name: array.take(rows - start) for name, array in arrays.items()}
-        size = sum(array.nbytes for array in arrays.values())
-        with contextlib.suppress(DataError):  # which is only for whoever reads the row at fault
-            columns = self._columns(shard, arrays)
-            return Loaded(lambda own: {name: column.read(own) for name, column in columns.items()}, size)
-        return Loaded(functools.partial(self._read, shard, arrays), size)
+        try:
+            return Loaded.of(self._block(shard, arrays, rows - start))
+        except DataError:
+            size = sum(array.nbytes for array in arrays.values())
+            return Loaded(lambda own: self._block(shard, arrays, rows[own] - start), size)
 
     def _row_group(self, row: int) -> tuple[_Shard, dict[str, ArrowArray], int]:
         """The file of a row, its whole row group, and the number of that group's first row."""
@@ -254,15 +257,13 @@ class _RowGroups(LazyColumn):
         }
         return shard, joined, int(self._starts[block])
 
-    def _columns(self, shard: _Shard, arrays: dict[str, ArrowArray]) -> dict[str, Column]:
-        return {
-            name: to_declared(array, self._spec[name], self._table.place(name, shard))
-            for name, array in arrays.items()
-        }
-
-    def _read(self, shard: _Shard, arrays: dict[str, ArrowArray], rows: np.ndarray) -> Block:
-        columns = self._columns(shard, {name: array.take(rows) for name, array in arrays.items()})
-        return {name: column.read(np.arange(len(rows))) for name, column in columns.items()}
+    def _block(self, shard: _Shard, arrays: dict[str, ArrowArray], rows: np.ndarray) -> Block:
+        block, every = {}, np.arange(len(rows))
+        for name, array in arrays.items():
+            place = self._table.place(name, shard)
+            with damage_in(place, DamagedRowsError):  # such as text that is not UTF-8
+                block[name] = to_declared(rows_of(array, rows), self._spec[name], place).read(every)
+        return block
 
 
 def _fail(message: str, rows: np.ndarray) -> Block:

@@ -54,7 +54,7 @@ class ParquetFile:
     def open(cls, file: File, footer_size: int) -> "ParquetFile":
         """`footer_size` is a guess, which saves a request if it is large enough."""
         footer = _read_footer(file, footer_size)
-        with _damage(file):
+        with damage_in(file):
             metadata = _parsed(footer)
             groups = map(metadata.row_group, range(metadata.num_row_groups))
             counts = np.array([group.num_rows for group in groups], np.int64)
@@ -75,7 +75,7 @@ class ParquetFile:
         # In a list, the count of gaps takes in the empty lists.
         may_turn_float = types.is_integer(kind) or types.is_boolean(kind)
         has_gaps, size = types.is_null(kind), 0
-        with _damage(self.file):
+        with damage_in(self.file):
             for group in range(len(self.counts)):
                 chunk = _metadata(self).row_group(group).column(number)
                 known = chunk.statistics if may_turn_float else None
@@ -90,7 +90,7 @@ class ParquetFile:
             return {}
         pq, metadata = import_extra("pyarrow.parquet", "tables"), _metadata(self)
         numbers, place = [self.fields[name].number for name in names], self.file
-        with _damage(f"{place}, row group {groups[0]}," if len(groups) == 1 else place, DamagedRowsError):
+        with damage_in(f"{place}, row group {groups[0]}," if len(groups) == 1 else place, DamagedRowsError):
             ranges = [_range(metadata.row_group(group).column(each)) for group in groups for each in numbers]
             source = _Fetched(self.file, ranges)
             reader = pq.ParquetFile(
@@ -98,7 +98,6 @@ class ParquetFile:
             )
             paths = [metadata.schema.column(number).path for number in numbers]
             table = reader.read_row_groups(groups, paths, use_threads=len(groups) > 1)
-            table.validate(full=True)
             columns = dict(flat_columns(table))
             if table.num_rows != self.counts[groups].sum():
                 raise ValueError(f"it holds {table.num_rows} rows, which is not what its footer says")
@@ -106,7 +105,7 @@ class ParquetFile:
 
 
 @contextlib.contextmanager
-def _damage(place: object, kind: type[FormatError] = FormatError) -> Iterator[None]:
+def damage_in(place: object, kind: type[FormatError] = FormatError) -> Iterator[None]:
     try:
         yield
     except (Error, MemoryError):

@@ -126,6 +126,12 @@ def to_declared(array: ArrowArray, spec: Spec, place: str) -> Column:
     return converted(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array, spec.shape)
 
 
+def rows_of(array: ArrowArray, rows: np.ndarray) -> ArrowArray:
+    """Like `take`, which would copy even a run of rows."""
+    is_run = len(rows) > 0 and bool((np.diff(rows) == 1).all())
+    return array.slice(int(rows[0]), len(rows)) if is_run else array.take(rows)
+
+
 def _family(dtype: np.dtype) -> str:
     return dtype.kind if dtype.kind in "USMmO" else "number"
 
@@ -238,7 +244,7 @@ class _Texts(ArrayColumn):
         return len(self._texts)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        return self._texts.take(rows).to_numpy(zero_copy_only=False)
+        return rows_of(self._texts, rows).to_numpy(zero_copy_only=False)
 
 
 def _check_exact(integers: np.ndarray, place: str) -> None:
