@@ -15,7 +15,11 @@ from jaxflow.data.saved.identity import Identity, difference
 class Comparison:
     """Compares a saved identity with this run's, part by part, and gathers the doubts that are left."""
 
-    def __init__(self, dataset: Any, weights_passed: Callable[[], str | None]) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        weights_passed: Callable[[], str | None] = lambda: "the weights of a mix() have changed",
+    ) -> None:
         """`weights_passed` tells whether the run has reached rows of a mixture whose weights have changed."""
         self._weights_passed = weights_passed
         self.data: Stage = dataset._stage
