@@ -46,9 +46,13 @@ def records(part=slice(None)):
     return Dataset.from_source(Records(), element_spec=NUMBER)[part].shuffle()
 
 
-def ragged():
+def tokens():
     whole = jf.Ragged.from_list(SEQUENCES)
-    return Dataset.from_tensor_slices(NotedRagged(whole.values, whole.offsets), np.arange(RECORDS)).shuffle()
+    return Dataset.from_tensor_slices(NotedRagged(whole.values, whole.offsets))
+
+
+def ragged():
+    return Dataset.zip(tokens(), Dataset.range(RECORDS)).shuffle()
 
 
 def sequences():
@@ -69,6 +73,12 @@ SHARED = {
     "width": lambda: sequences().padded_batch(BATCH, padded_shapes=32),
     "zip": lambda: Dataset.zip(records().batch(BATCH), Dataset.range(RECORDS).batch(BATCH)).enumerate(),
     "joined": lambda: records(slice(36)).batch(BATCH).concatenate(records(slice(36, None)).batch(BATCH)),
+}
+PLANNED = {
+    "pack": lambda: tokens().pack(8).shuffle(),
+    "pack shuffled": lambda: tokens().shuffle().pack(8),
+    "pack whole": lambda: tokens().shuffle().pack(8, split=False, overlong="truncate"),
+    "mix": lambda: Dataset.mix([records(slice(20)), records(slice(20, None))], [1, 2]),
 }
 WHOLE = {
     "from_generator": lambda: Dataset.from_generator(lambda: map(noted, range(RECORDS)), NUMBER).batch(BATCH),
@@ -112,7 +122,8 @@ def watched(dataset, use):
 def iterated(dataset, sharding):
     found, facts = watched(dataset, lambda d: list(d.iterate(3, 1, sharding=sharding)))
     facts["warned"] += watched(dataset, lambda d: list(d.iterate(sharding=sharding)))[1]["warned"]
-    return facts | {"right": is_right(found, list(dataset.as_numpy_iterator(3, 1)))}
+    expected, alone = watched(dataset, lambda d: list(d.as_numpy_iterator(3, 1)))
+    return facts | {"right": is_right(found, expected), "read alone": len(alone["read"])}
 
 
 def fitted(dataset, mesh):
@@ -139,6 +150,7 @@ def main(port, count, index):
     report = {"whole": {name: iterated(make(), mesh) for name, make in WHOLE.items()}}
     with jax.set_mesh(mesh):
         report["shared"] = {name: iterated(make(), rows) for name, make in SHARED.items()}
+    report["planned"] = {name: iterated(make().batch(BATCH).take(2), mesh) for name, make in PLANNED.items()}
     report["fit"] = fitted(with_targets(records()), mesh)
 
     numbers = np.arange(60, dtype=np.int32)

@@ -50,7 +50,14 @@ def test_the_parts_are_spread_evenly_and_afresh():
 def test_the_order_is_pinned():
     mixture = Dataset.mix(parts(3), SCHEDULE)
     assert "".join(map(str, first(mixture, 32) // APART)) == "11001100001210012100000000010000"
-    assert first(mixture.skip(10**12), 6, seed=1234).tolist() == [2003057, 2003058, 2003059, 2003060, 2003061, 2003062]
+    assert first(mixture.skip(10**12), 6, seed=1234).tolist() == [
+        2003057,
+        2003058,
+        2003059,
+        2003060,
+        2003061,
+        2003062,
+    ]
 
 
 def test_a_schedule_changes_the_shares_and_each_part_keeps_its_place():

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.data import share_worker
-from tests.data.share_worker import BATCH, RECORDS, SHARED, WHOLE
+from tests.data.share_worker import BATCH, PLANNED, RECORDS, SHARED, WHOLE
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def reports(request):
         for index in range(count):
             processes.append(stack.enter_context(subprocess.Popen([*command, str(index)], **options)))
             stack.callback(processes[-1].kill)
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
+        outputs = [process.communicate(timeout=600)[0] for process in processes]
     return [json.loads(output.partition("report")[2].splitlines()[0]) for output in outputs]
 
 
@@ -45,6 +45,16 @@ def test_each_process_reads_and_holds_its_own_rows(reports, name):
     assert len({row for facts in each for row in facts["read"]}) == (60 if name == "batch" else RECORDS)
     if name == "batch":
         assert sum(len(facts["read"]) for facts in each) == 60
+
+
+@pytest.mark.parametrize("name", PLANNED)
+def test_packing_and_mixing_are_shared_too(reports, name):
+    each = [report["planned"][name] for report in reports]
+    for facts in each:
+        assert facts["right"] and not facts["warned"] and not facts["marked"]
+        assert facts["held"] == BATCH // len(each)
+    # A sequence that is cut between two processes' rows is read by both.
+    assert 0 < sum(len(facts["read"]) for facts in each) <= 1.4 * each[0]["read alone"]
 
 
 @pytest.mark.parametrize("name", WHOLE)

@@ -24,11 +24,11 @@ class ShardedIterator(DatasetIterator):
         self, stage: Stage, settings: Settings, key: Key, sharding: "Sharding | Mesh | jax.Device"
     ) -> None:
         self._sharding = _checked(sharding)
-        steps = elements_in_a_chunk(stage, settings, _MOST_BATCHES, stage.traits.runs_on_host)
-        self._feeder = Feeder(stage, settings, steps, place_of(self._sharding))
         super().__init__(stage, settings, key, numpy=False)
 
     def _chunks_on(self, host: bool) -> Chunks:
+        steps = elements_in_a_chunk(self._stage, self._settings, _MOST_BATCHES, host)
+        self._feeder = Feeder(self._stage, self._settings, steps, place_of(self._sharding))
         return self._feeder.chunks(host)
 
     def _elements(self, chunk: Chunk) -> list[Element]:
