@@ -2,11 +2,14 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import file_errors
+from jaxflow.core.paths import Location, locate
+from jaxflow.data.saved.shards.manifest import MANIFEST
 from jaxflow.io.idx import find_idx_files
 from jaxflow.io.images import IMAGE_SUFFIXES
 from jaxflow.io.opening import as_path, open_bytes
@@ -18,8 +21,17 @@ _BY_SUFFIX = {
     **dict.fromkeys((".npy", ".npz"), "npy"),
     **dict.fromkeys((".tfrecord", ".tfrecords", ".record", ".tfrec"), "tfrecord"),
     **dict.fromkeys(IMAGE_SUFFIXES, "image"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".tar", ".tgz"), "webdataset"),
+    **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
     ".ctf": "ctf",
 }
+_BY_START = {
+    "jsonl": rb'(\xef\xbb\xbf)?\s*\{\s*"',
+    "webdataset": rb".{257}ustar[\0 ][0 ][0\0]",
+    "hdf5": rb"\x89HDF\r\n",
+}
+_ZARR = {"zarr.json", ".zarray", ".zgroup"}
 _CTF_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d*[ \t]*\|[^\s|]+[ \t|]")
 _MAP_LINE = re.compile(
     rb"\s*([^\t\n]*\t)?([^\t\n]*(%s)\t\d+\s|\d+\t[A-Za-z0-9+/]{64})"
@@ -30,29 +42,19 @@ _PARTS = {"train": r"train(ing)?", "test": r"test(ing)?|t10k", "valid": r"val(id
 _CSV_FLAGS = ("delimiter", "header", "decimal", "date_format", "na_values", "skip_lines", "encoding")
 
 
-def kind_of(path: Path) -> str:
-    """`idx-folder`, `image-folder`, `text-folder`, or a file's format, by its suffix or else its start."""
-    if path.is_dir():
-        if find_idx_files(path):
-            return "idx-folder"
-        for file in path.glob("[!._]*/**/*"):
-            if file.suffix.lower() in IMAGE_SUFFIXES:
-                return "image-folder"
-        if any(path.glob("[!._]*/**/*.txt")):
-            return "text-folder"
-        if parquet_files(path):
-            return "parquet"
-        raise FormatError(
-            f"{path} holds neither IDX files named like train-images-idx3-ubyte, nor a subfolder of images "
-            "or texts for each class, nor a file for training and one for testing."
-        )
-    with open_bytes(path) as file:
-        head = file.read(1 << 16)
-    if kind := _BY_SUFFIX.get(Path(path.name.lower().removesuffix(".gz")).suffix):
+def kind_of(path: Path | Location) -> str:
+    """A file's format, by its suffix or else its start, or that of a folder, by what is in it."""
+    path = locate(path)
+    if path.is_folder():
+        return _kind_of_folder(path)
+    head = head_of(path)
+    if kind := _by_suffix(path.name):
+        return kind
+    if kind := next((kind for kind, start in _BY_START.items() if re.match(start, head, re.DOTALL)), None):
         return kind
     if (
         (re.match(rb"\0\0[\x08-\x0e][\0-\x08]", head) and head[4:8] != bytes(4))
-        or "idx" in path.suffix
+        or "idx" in Path(path.name).suffix
         or "ubyte" in path.name
     ):
         return "idx"
@@ -61,10 +63,54 @@ def kind_of(path: Path) -> str:
     return "ctf" if _CTF_LINE.match(head) else "image-map" if _MAP_LINE.match(head) else "csv"
 
 
+def head_of(path: Location) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(1 << 16)
+
+
+def shards_in(folder: Location, kind: str) -> list[Location]:
+    return [each for each in folder.children() if _by_suffix(each.name) == kind and each.name[0] not in "._"]
+
+
+def _by_suffix(name: str) -> str | None:
+    return _BY_SUFFIX.get(Path(re.sub(r"\.(gz|zstd?)$", "", name.lower())).suffix)
+
+
+def _kind_of_folder(folder: Location) -> str:
+    names = {child.name for child in folder.children()}
+    if MANIFEST in names:
+        return "saved"
+    if names & _ZARR:
+        return "zarr"
+    if find_idx_files(folder):
+        return "idx-folder"
+    if folder.local:
+        in_classes: Iterable[Path] = folder.local.glob("[!._]*/**/*")
+    else:
+        in_classes = (Path(name) for name in folder.files() if "/" in name and name[0] not in "._")
+    has_texts = False
+    for file in in_classes:
+        if file.suffix.lower() in IMAGE_SUFFIXES:
+            return "image-folder"
+        has_texts |= file.suffix == ".txt"
+    if has_texts:
+        return "text-folder"
+    if any(name.endswith(".parquet") for name in names):
+        return "parquet"
+    if kind := next((kind for kind in ("webdataset", "jsonl") if shards_in(folder, kind)), None):
+        return kind
+    if parquet_files(folder):
+        return "parquet"
+    raise FormatError(
+        f"{folder} holds neither IDX files named like train-images-idx3-ubyte, nor a subfolder of images "
+        "or texts for each class, nor shards, nor a file for training and one for testing."
+    )
+
+
 def parts_of(data: Any) -> tuple[Path, Path | None]:
     """The training and test data at a path: a folder's two entries named so, or else the path itself."""
     path = as_path(data)
-    if not path.is_dir() or find_idx_files(path):
+    if not path.is_dir() or find_idx_files(path) or any((path / name).exists() for name in _ZARR):
         return path, None
     with file_errors(path):
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))

@@ -12,6 +12,7 @@ from jaxflow.cli.kinds import csv_options, kind_of
 from jaxflow.cli.labels import as_names, describe_labels, is_gap, named_label
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.paths import Location
 from jaxflow.core.ragged import Ragged
 from jaxflow.io.csv import csv_columns
 from jaxflow.io.ctf import ctf_columns, infer_streams
@@ -25,7 +26,9 @@ _MAX_CATEGORIES, _MAX_VALUES = 100, 1 << 29
 _ID_NAME = r"(?i:(^|[\W_])(id|idx|index)$|^id[\W_]|^unnamed: 0$)|[a-z](Id|ID)$"
 
 
-def read_table(path: Path, columns: list[str] | None, options: dict[str, Any]) -> dict[str, Column]:
+def read_table(
+    path: Path | Location, columns: list[str] | None, options: dict[str, Any]
+) -> dict[str, Column]:
     return (
         parquet_columns(path, columns)
         if kind_of(path) == "parquet"
@@ -33,7 +36,9 @@ def read_table(path: Path, columns: list[str] | None, options: dict[str, Any]) -
     )
 
 
-def read_streams(path: Path, streams: list[Any] | None, options: dict[str, Any]) -> dict[str, Column]:
+def read_streams(
+    path: Path | Location, streams: list[Any] | None, options: dict[str, Any]
+) -> dict[str, Column]:
     if streams is None and options.get("dialect") == "anndotnet":
         raise ArgumentError(
             "The anndotnet dialect needs --streams, because a line does not show a sample's size."
@@ -47,7 +52,7 @@ def ctf_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"dialect": args.dialect, "max_errors": args.max_errors}
 
 
-def label_stream(columns: dict[str, Column], name: str | None, path: Path) -> str:
+def label_stream(columns: dict[str, Column], name: str | None, path: Path | Location) -> str:
     """The stream that is named, or is called like labels, or else is the narrowest."""
     if name is not None:
         return find_column(name, columns, path)

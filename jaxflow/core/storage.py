@@ -18,8 +18,9 @@ import safetensors.numpy
 
 from jaxflow.core.columns import native
 from jaxflow.core.errors import DataError, Error, FormatError
-from jaxflow.core.files import PathLike, atomic_write, file_errors
+from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.nesting import check_depth, parse_json
+from jaxflow.core.paths import Location, locate
 
 _MOST_HEADER_BYTES = 100_000_000
 # safetensors writes these from NumPy, but does not read them back into it.
@@ -60,7 +61,9 @@ def _dtype_code(dtype: np.dtype) -> str | None:
         return None
 
 
-def save_arrays(path: PathLike, kind: str, version: int, info: Any, arrays: Mapping[str, Any]) -> None:
+def save_arrays(
+    path: PathLike | Location, kind: str, version: int, info: Any, arrays: Mapping[str, Any]
+) -> None:
     """Atomically write named arrays and JSON-serialisable `info` as format `jaxflow.<kind>`."""
     contiguous = {name: native(np.asarray(array, order="C")) for name, array in arrays.items()}
     require_storable(contiguous, path)
@@ -89,16 +92,21 @@ def save_arrays(path: PathLike, kind: str, version: int, info: Any, arrays: Mapp
             f"Cannot write {path}: what it holds besides arrays takes {len(header):,} bytes, and safetensors "
             f"reads at most {_MOST_HEADER_BYTES:,}. Keep large values in arrays, not in lists or strings."
         )
-    with atomic_write(path) as file:
+    with locate(path).write() as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for _, array in ordered:
             file.write(_raw(array))
 
 
-def load_arrays(path: PathLike, kind: str, newest_version: int) -> Stored:
+def load_arrays(path: PathLike | Location, kind: str, newest_version: int) -> Stored:
     """Read a file of `save_arrays`, checking its kind, version and checksum."""
     try:
-        with file_errors(path), open(path, "rb") as raw, safetensors.safe_open(path, "np") as file:
+        with (
+            locate(path).on_disk() as copy,
+            file_errors(copy),
+            open(copy, "rb") as raw,
+            safetensors.safe_open(copy, "np") as file,
+        ):
             metadata = file.metadata() or {}
             if metadata.get("format") != f"jaxflow.{kind}":
                 found = metadata.get("format", "plain safetensors")

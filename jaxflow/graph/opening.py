@@ -7,6 +7,7 @@ import jax
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike
+from jaxflow.core.paths import Location
 from jaxflow.graph.feeds import listing
 from jaxflow.graph.graphdef import load_graphdef
 from jaxflow.graph.saving import is_saved, load
@@ -14,17 +15,17 @@ from jaxflow.graph.saving import is_saved, load
 GRAPH_SUFFIXES = (".pb", ".pbtxt", ".graphdef")
 
 
-def is_model_file(path: PathLike) -> bool:
+def is_model_file(path: PathLike | Location) -> bool:
     """Whether `path` looks like a file of `save`, or is named like a frozen graph."""
-    return is_saved(path) or Path(path).suffix.lower() in (*GRAPH_SUFFIXES, ".jf")
+    return is_saved(path) or Path(str(path)).suffix.lower() in (*GRAPH_SUFFIXES, ".jf")
 
 
-def is_graph(path: PathLike) -> bool:
+def is_graph(path: PathLike | Location) -> bool:
     """Whether `path` is to be read as a frozen graph."""
-    return not is_saved(path) and Path(path).suffix.lower() in GRAPH_SUFFIXES
+    return not is_saved(path) and Path(str(path)).suffix.lower() in GRAPH_SUFFIXES
 
 
-def describe(path: PathLike) -> str:
+def describe(path: PathLike | Location) -> str:
     """What a saved model or a frozen graph takes, gives and holds."""
     if is_graph(path):
         return printable(f"{path}: a frozen TensorFlow graph\n{load_graphdef(path).summary()}")

@@ -13,6 +13,7 @@ from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError, Us
 from jaxflow.core.files import PathLike
 from jaxflow.core.meshes import automatic, chosen_sharding, context_mesh, mesh_free, no_mesh
 from jaxflow.core.padding import Masked
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.processes import whole
 from jaxflow.core.spec import Spec
 from jaxflow.core.storage import Stored, load_arrays, save_arrays
@@ -40,6 +41,7 @@ def save(
     preprocessing: Any = None,
     class_names: Sequence[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Write a `Model` or a `Function` as one file that runs without its code, at any batch size.
 
@@ -60,6 +62,7 @@ def save(
             f"save takes a jf.Model or a jf.Function first, not {type(model).__name__}. "
             "Of a training run, save run.model; of a Python function, save jf.trace(fn, *specs)."
         )
+    target = locate(path, storage_options)
     given = {"preprocessing": preprocessing, "class_names": class_names, "metadata": metadata}
     kept = {name: getattr(model, name, None) if value is None else value for name, value in given.items()}
     arrays: dict[str, Any] = {}
@@ -69,15 +72,18 @@ def save(
         info = {"jax": jax.__version__, **_store_attachments(arrays, **kept)}
         store = _store_function if isinstance(model, Function) else _store_model
         info |= store(arrays, model, example, mesh)  # type: ignore[arg-type]
-    save_arrays(path, KIND, VERSION, info, arrays)
+    save_arrays(target, KIND, VERSION, info, arrays)
 
 
-def load(path: PathLike, *, weights_only: bool = False) -> Any:
+def load(
+    path: PathLike | Location, *, weights_only: bool = False, storage_options: StorageOptions = None
+) -> Any:
     """The `Model` or `Function` in a file of `save`, with `class_names`, `preprocessing` and `metadata`.
 
     Loading runs nothing. With `weights_only`, the result is a dict of those three and the `params` and
     `state` as NumPy arrays, which works even where this version of JAX cannot run the program.
     """
+    path = locate(path, storage_options)
     if str(path).lower().endswith((".pb", ".pbtxt")) and not is_saved(path):
         raise FormatError(f"{path} was not written by jf.save. For a frozen graph, use jf.load_graphdef.")
     stored = load_arrays(path, KIND, VERSION)
@@ -96,11 +102,10 @@ def load(path: PathLike, *, weights_only: bool = False) -> Any:
         raise FormatError(f"{path} is damaged: its description makes no sense ({error!r}).") from error
 
 
-def is_saved(path: PathLike) -> bool:
+def is_saved(path: PathLike | Location) -> bool:
     """Whether `path` starts as a safetensors file does: a length of eight bytes, then JSON."""
     try:
-        with open(path, "rb") as file:
-            return file.read(10)[4:] == b'\0\0\0\0{"'
+        return locate(path).file().read(4, 10) == b'\0\0\0\0{"'
     except OSError:
         return False
 

@@ -41,18 +41,33 @@ def unpacking(file: io.BufferedReader, place: object) -> Iterator[BinaryIO]:
     """A file's bytes, unpacked if they are compressed."""
     head = file.peek(4)[:4]
     unpacked: Any = file
+    source: Any = _AtHand(file)
     name, damage = "", []
     if _GZIP.match(head):
-        unpacked, name, damage = gzip.GzipFile(fileobj=file), "gzip", [EOFError, zlib.error, gzip.BadGzipFile]
+        unpacked, name, damage = (
+            gzip.GzipFile(fileobj=source),
+            "gzip",
+            [EOFError, zlib.error, gzip.BadGzipFile],
+        )
     elif _ZSTD.match(head):
         zstd = import_extra("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd")
         # Files made with --long need a window of up to 2 GiB.
-        unpacked = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+        unpacked = zstd.ZstdFile(source, options={zstd.DecompressionParameter.window_log_max: 31})
         name, damage = "zstd", [EOFError, zstd.ZstdError]
     try:
         yield unpacked
     except tuple(damage) as error:
         raise FormatError(f"{place} is a cut or damaged {name} file ({error}). Fetch it again.") from error
+
+
+class _AtHand:
+    """A decompressor asks for far more than it needs. This gives what is at hand, and so fetches no more for it."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        return self._file.read1(size) if size >= 1 << 12 else self._file.read(size)
 
 
 def unpacked_pieces(pieces: Pieces, place: object) -> Pieces:

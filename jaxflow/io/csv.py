@@ -8,7 +8,7 @@ import numpy as np
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
-from jaxflow.core.paths import Location, Paths, StorageOptions, expand
+from jaxflow.core.paths import Paths, StorageOptions, expand
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.csv_cells import in_threads
 from jaxflow.io.csv_doubts import check_guessed_header, check_rows, check_titles
@@ -59,7 +59,7 @@ def read_csv(
 
 
 def csv_columns(
-    path: Paths | Location,
+    path: Paths,
     *,
     columns: Sequence[str] | None = None,
     dtypes: Any = None,

@@ -32,7 +32,7 @@ _MAX_MEMBER_BYTES = 1 << 30
 
 
 def read_image_map(
-    path: PathLike,
+    path: PathLike | Location,
     *,
     num_classes: int | None = None,
     image_size: int | Sequence[int] | None = None,

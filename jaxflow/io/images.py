@@ -13,7 +13,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
-from jaxflow.core.paths import StorageOptions, locate
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.folders import labelled_files
@@ -30,7 +30,7 @@ _UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
 def decode_image(
-    path_or_bytes: PathLike | bytes,
+    path_or_bytes: PathLike | Location | bytes,
     channels: int = 3,
     *,
     image_size: int | Sequence[int] | None = None,
@@ -62,7 +62,7 @@ def decode_image(
 
 
 def read_image_folder(
-    directory: PathLike,
+    directory: PathLike | Location,
     *,
     image_size: int | Sequence[int] | None = None,
     channels: int = 3,

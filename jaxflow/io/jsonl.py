@@ -5,7 +5,7 @@ import functools
 import json
 import operator
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict
 
 import jax
@@ -47,19 +47,17 @@ def read_jsonl(
 
     Args:
         paths: A path, a URL, a pattern or a list of those.
-        columns: The keys to read. By default they are those of `element_spec`, or else all.
-        element_spec: A dict from key to `jf.Spec`, or to a dict of them, in place of the guess. A key that
+        columns: The keys to read. By default, all that the first lines or `element_spec` have.
+        element_spec: A `jf.Spec`, or a dict of them, for any keys that should not be guessed. A key that
             is declared as `str` takes any value, as its JSON text.
         storage_options: What fsspec needs to reach a URL.
     """
     columns, declared = column_names(columns), _checked(element_spec)
-    if columns is None and declared:
-        columns = list(declared)
-    if extra := [name for name in declared if name not in (columns or ())]:
+    if extra := [name for name in declared if name not in (columns or declared)]:
         raise ArgumentError(f"element_spec has {extra}, which columns leaves out. Add them there.")
     files = find_files(paths, storage_options)
     wanted = columns and [name for name in columns if name not in declared]
-    guessed = _guessed(files, wanted) if wanted != [] else {}
+    guessed = _guessed(files, wanted, declared) if wanted != [] else {}
     return Shards("read_jsonl", files, _FRAMING, _Objects(declared, guessed, columns is None)).dataset()
 
 
@@ -81,12 +79,14 @@ def _checked(element_spec: object) -> dict[str, ElementSpec]:
     return {} if element_spec is None else checked(element_spec)
 
 
-def _guessed(files: Sequence[File], wanted: Sequence[str] | None) -> dict[str, ElementSpec]:
+def _guessed(
+    files: Sequence[File], wanted: Sequence[str] | None, declared: Collection[str]
+) -> dict[str, ElementSpec]:
     objects, lines = [], sample(files, _FRAMING)
     for line in lines:
         with contextlib.suppress(FormatError):
             objects.append(_parsed(line, ""))
-    if lines and not objects:
+    if lines and not (objects or declared):
         # Reading names the line.
         stand_in = _Objects({}, {"": Spec((), str)}, False)
         next(Shards("read_jsonl", files, _FRAMING, stand_in).dataset().as_numpy_iterator())
@@ -97,12 +97,16 @@ def _guessed(files: Sequence[File], wanted: Sequence[str] | None) -> dict[str, E
             "If it comes later, declare it in element_spec."
         )
     try:
-        spec = {key: spec_for([each.get(key) for each in objects]) for key in wanted or keys}
+        spec = {
+            key: spec_for([each.get(key) for each in objects])
+            for key in wanted or keys
+            if key not in declared
+        }
     except RecursionError:
         raise FormatError(
             f"{files[0]} has values nested over {MOST_DEPTH} deep. Leave their key out with columns=[...]."
         ) from None
-    if not jax.tree.leaves(spec):
+    if not (declared or jax.tree.leaves(spec)):
         raise FormatError(
             f"{files[0]} has no line with a value, so there are no types to guess. Declare them in element_spec."
         )

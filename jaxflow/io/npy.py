@@ -25,7 +25,7 @@ _BLOCK_BYTES = 1 << 21  # Seeded block shuffles depend on this.
 
 
 def read_npy(
-    path: PathLike, *, columns: Sequence[str] | None = None, storage_options: StorageOptions = None
+    path: PathLike | Location, *, columns: Sequence[str] | None = None, storage_options: StorageOptions = None
 ) -> Dataset:
     """The rows of a `.npy` file, which is memory-mapped, or of a `.npz` file, which is loaded.
 

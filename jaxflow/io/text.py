@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow.core.columns import object_array
 from jaxflow.core.files import PathLike
-from jaxflow.core.paths import File, Paths, StorageOptions, find_files, locate
+from jaxflow.core.paths import File, Location, Paths, StorageOptions, find_files, locate
 from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.compression import is_compressed, unpacked_pieces
@@ -28,19 +28,21 @@ def read_text_lines(
     that has no LF. Empty lines are kept. Lines are read when they are needed. Plain files on disk are indexed
     on opening, and others when `len`, indexing or shuffling needs it. An index is kept for later runs.
     """
-    with decoding_errors(paths, encoding):
-        is_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
-    files = find_files(paths, storage_options)
-    framing, decoder = Lines(None if is_utf8 else encoding), _Lines(encoding)
-    if all(map(_is_plain_on_disk, files)):
-        return Dataset.from_tensor_slices(indexed_on_opening(files, framing, decoder))
-    shards = Shards("read_text_lines", files, framing, decoder)
-    shards.was_indexed_on_opening = all(file.location.local is not None for file in files)
+    shards = text_shards(find_files(paths, storage_options), encoding)
+    if all(map(_is_plain_on_disk, shards.files)):
+        return Dataset.from_tensor_slices(indexed_on_opening(shards.files, shards.framing, shards.decoder))
+    shards.was_indexed_on_opening = all(file.location.local for file in shards.files)
     return shards.dataset()
 
 
+def text_shards(files: Sequence[File], encoding: str) -> Shards:
+    with decoding_errors(files[0], encoding):
+        is_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    return Shards("read_text_lines", files, Lines(None if is_utf8 else encoding), _Lines(encoding))
+
+
 def read_text_folder(
-    directory: PathLike,
+    directory: PathLike | Location,
     *,
     class_names: Sequence[str] | None = None,
     encoding: str = "utf-8-sig",

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.files import PathLike
+from jaxflow.core.paths import StorageOptions, locate
 from jaxflow.core.spec import is_numeric, spec_of
 from jaxflow.core.storage import save_arrays
 from jaxflow.preprocessing.reading import Piece, pieces
@@ -52,9 +53,9 @@ class Layer(abc.ABC):
             raise DataError(f"{name}.adapt found no values: the data is empty, or holds only gaps.")
         return self._having(seen)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write one file, which `jf.preprocessing.load` reads."""
-        save_arrays(path, KIND, self._version, *to_stored(self))
+        save_arrays(locate(path, storage_options), KIND, self._version, *to_stored(self))
 
     def __eq__(self, other: object) -> bool:
         return (

@@ -9,6 +9,7 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike
 from jaxflow.core.nesting import parse_json
+from jaxflow.core.paths import StorageOptions, locate
 from jaxflow.core.storage import NewerFormatError, load_arrays
 from jaxflow.preprocessing.discretization import Discretization
 from jaxflow.preprocessing.layer import KIND, to_stored
@@ -53,7 +54,7 @@ def _tokens(text: bytes) -> np.ndarray:
     return object_array(tokens)
 
 
-def load(path: PathLike) -> Any:
+def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
     """The transform that its `save` method wrote. It can go on adapting. No code is run from the file."""
-    stored = load_arrays(path, KIND, VERSION)
+    stored = load_arrays(locate(path, storage_options), KIND, VERSION)
     return from_stored(stored.info, stored.arrays, path)

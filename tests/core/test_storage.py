@@ -95,9 +95,8 @@ def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch):
         lambda: loop(checkpoint=url),
         lambda: loop(callbacks=[jf.callbacks.CSVLogger(url)]),
         lambda: data.cache(url),
-        lambda: save_arrays(url, "thing", 1, None, {}),
-        lambda: load_arrays(url, "thing", 1),
-        lambda: jf.io.read_npy(url),
+        lambda: save_arrays(Path(url), "thing", 1, None, {}),
+        lambda: jf.io.read_npy(Path(url)),
     ]:
         with pytest.raises(jf.ArgumentError, match="is a URL"):
             use()

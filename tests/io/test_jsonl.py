@@ -159,7 +159,7 @@ def test_what_only_python_writes(file_of):
 def test_declared_types(file_of):
     path = file_of(lines([{"x": [1, 2], "id": "a", "y": 1}, {"x": [3.5, 4], "id": {"b": 1}, "y": 2}]))
     spec = {"x": jf.Spec((2,), "float32"), "id": jf.Spec((), str)}
-    data = jf.io.read_jsonl(path, columns=["x", "id", "y"], element_spec=spec)
+    data = jf.io.read_jsonl(path, element_spec=spec)
     assert plain(data.batch(2)[0]) == {"x": [[1, 2], [3.5, 4]], "id": ["a", '{"b": 1}'], "y": [1, 2]}
     assert pickle.loads(pickle.dumps(data._stage.files.indexed())).read(np.array([1]))["y"] == [2]
     for wrong in (jf.Spec((3,), "float32"), jf.Spec((2,), "int8"), jf.Spec((), "float32")):

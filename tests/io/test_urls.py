@@ -2,6 +2,7 @@ import gzip
 import json
 
 import numpy as np
+import optax
 import pytest
 
 import jaxflow as jf
@@ -85,6 +86,21 @@ def test_writers(remote):
     jf.io.write_ctf(f"{url}/a.ctf", {"x": np.array([[1, 2]])}, storage_options=options)
     assert gzip.decompress(system.cat(f"{url}/a.gz")).endswith(PIXELS.tobytes())
     assert system.cat(f"{url}/a.ctf") == b"|x 1 2\n"
+
+
+def test_models_and_weights(remote):
+    pytest.importorskip("flatbuffers")
+    url, far = remote[0], {"storage_options": remote[1]}
+    model, x = jf.Model(lambda w, x: w * x, np.float32(2)), np.ones(2, np.float32)
+    jf.save(model, f"{url}/m.jf", x, **far)
+    assert jf.load(f"{url}/m.jf", **far)(x).tolist() == [2, 2]
+    saver = jf.callbacks.ModelCheckpoint(url + "/w/{epoch}.safetensors", **far)
+    run = jf.Trainer(optax.sgd(0.1), optax.l2_loss).fit(model, (x, x), callbacks=[saver], verbose=0)
+    assert saver.load(f"{url}/w/1.safetensors", model, **far).params == run.model.params != 2
+    jf.preprocessing.Normalization().adapt(np.float32([[1], [3]])).save(f"{url}/n", **far)
+    assert jf.preprocessing.load(f"{url}/n", **far)(np.float32([[3]])).item() == pytest.approx(1)
+    with pytest.raises(FileNotFoundError, match=f"{url}/absent"):
+        jf.load(f"{url}/absent", **far)
 
 
 def shard(first, count=2000):

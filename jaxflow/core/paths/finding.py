@@ -14,7 +14,7 @@ from jaxflow.core.paths.location import File, Location
 from jaxflow.core.paths.parallel import in_parallel
 from jaxflow.core.paths.remote import Store, Url, files_of
 
-Paths = PathLike | Iterable[PathLike]
+Paths = PathLike | Location | Iterable[PathLike | Location]
 StorageOptions = Mapping[str, Any] | None
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
@@ -43,7 +43,7 @@ def locate(path: PathLike | Location, storage_options: StorageOptions = None) ->
     return Url(store, store.first_path)
 
 
-def expand(paths: Paths | Location, storage_options: StorageOptions = None) -> list[Location]:
+def expand(paths: Paths, storage_options: StorageOptions = None) -> list[Location]:
     """The files and folders meant by a path, a URL, a pattern or a list of those. Each must mean something.
 
     A glob's matches are sorted. Braces, as in `{000..127}` and `{a,b}`, stand for each name in turn.
@@ -64,12 +64,14 @@ def expand(paths: Paths | Location, storage_options: StorageOptions = None) -> l
     return found
 
 
-def find_files(paths: Paths | Location, storage_options: StorageOptions = None) -> list[File]:
+def find_files(paths: Paths, storage_options: StorageOptions = None) -> list[File]:
     """Like `expand`, where only files will do."""
     return files_of(expand(paths, storage_options))
 
 
 def _without_braces(path: PathLike | Location, storage_options: StorageOptions) -> list[Location]:
+    if isinstance(path, Url) and path.listed:
+        return [path]
     location = locate(path, storage_options)
     if isinstance(location, Url):
         return [Url(location.store, each) for each in _spelled_out(location.path)]
@@ -99,7 +101,7 @@ def _described_by_listings(locations: list[Location]) -> list[Location]:
     """The same locations. One listing of a folder costs less than asking after many of its files."""
     folders = collections.defaultdict(list)
     for number, location in enumerate(locations):
-        if isinstance(location, Url) and not location.is_http:
+        if isinstance(location, Url) and not (location.is_http or location.listed):
             folders[str(location.parent)].append(number)
     described = list(locations)
 

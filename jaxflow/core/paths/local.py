@@ -69,6 +69,9 @@ class LocalPath(Location):
         with file_errors(self.local):
             return self.local.read_bytes()
 
+    def on_disk(self) -> AbstractContextManager[Path]:
+        return contextlib.nullcontext(self.local)
+
     def write(self) -> AbstractContextManager[BinaryIO]:
         return atomic_write(self.local)
 

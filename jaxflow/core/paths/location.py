@@ -60,6 +60,10 @@ class Location(abc.ABC):
         """All that a small file holds now, never from a cache."""
 
     @abc.abstractmethod
+    def on_disk(self) -> AbstractContextManager[Path]:
+        """This file's path or, for a URL, that of a temporary copy. It is for libraries that need one."""
+
+    @abc.abstractmethod
     def write(self) -> AbstractContextManager[BinaryIO]:
         """A seekable file that appears here whole when the block ends, or not at all if it raises."""
 

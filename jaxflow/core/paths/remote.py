@@ -26,6 +26,7 @@ from jaxflow.core.errors import (
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import file_errors
 from jaxflow.core.locks import locked
+from jaxflow.core.paths.fetching import pieces_of
 from jaxflow.core.paths.location import File, Location, Range, RangeReader
 from jaxflow.core.paths.parallel import in_parallel
 from jaxflow.core.paths.retrying import passing_cause, retried
@@ -172,7 +173,7 @@ class Url(Location):
 
     def matches(self) -> list[Location]:
         matched = []
-        if glob.has_magic(self.path.partition("?")[0] if self.is_http else self.path):
+        if not self.listed and glob.has_magic(self.path.partition("?")[0] if self.is_http else self.path):
             listing = retried(lambda: self.store.fresh(None).glob(self.path, detail=True), self, "list")
             hidden = self.path.count("/.")  # As on a disk, a star matches no name that starts with a dot.
             matched = [
@@ -184,6 +185,14 @@ class Url(Location):
 
     def read_bytes(self) -> bytes:
         return retried(lambda: self.store.fresh(self.path).cat_file(self.path), self)
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="jaxflow-") as folder:
+            copy = Path(folder, "download")
+            with file_errors(copy, "write"), open(copy, "wb") as file:
+                file.writelines(next(pieces_of([self.file()])))
+            yield copy
 
     @contextlib.contextmanager
     def write(self) -> Iterator[BinaryIO]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jaxflow.core.files import PathLike
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.graph.function import Function
 from jaxflow.graph.graphdef.program import GraphProgram
 from jaxflow.graph.graphdef.reading import read_graph
@@ -12,7 +13,11 @@ __all__ = ["load_graphdef"]
 
 
 def load_graphdef(
-    path: PathLike, *, inputs: str | Sequence[str] | None = None, outputs: str | Sequence[str] | None = None
+    path: PathLike | Location,
+    *,
+    inputs: str | Sequence[str] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    storage_options: StorageOptions = None,
 ) -> Function:
     """A frozen TensorFlow graph, binary or text, as a `Function`. TensorFlow is not needed.
 
@@ -20,5 +25,5 @@ def load_graphdef(
     `outputs` (a dict if there are several). By default those are the placeholders, and the nodes that
     nothing reads; `summary()` lists them.
     """
-    file = read_graph(path)
+    file = read_graph(locate(path, storage_options))
     return Function(GraphProgram(file, inputs, outputs), find_weights(file))

@@ -1,13 +1,12 @@
 """Reading a binary or text GraphDef, and refusing one that is cut, cyclic or oversized."""
 
 import graphlib
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
-from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.paths import Location
 from jaxflow.graph.feeds import listing
 from jaxflow.graph.graphdef.nodes import MAX_BYTES, Graph, Node, Tensor, constant_bytes, parse_tensor
 from jaxflow.graph.graphdef.ops import output_number
@@ -31,7 +30,7 @@ class GraphFile:
         return [self.graph, *self.functions.values()]
 
 
-def read_graph(path: PathLike) -> GraphFile:
+def read_graph(path: Location) -> GraphFile:
     """The graph in the file at `path`."""
     message = _parse(path)
     count = len(message.node) + sum(len(function.node_def) for function in message.library.function)
@@ -49,18 +48,17 @@ def read_graph(path: PathLike) -> GraphFile:
     return file
 
 
-def _parse(path: PathLike) -> Any:
+def _parse(path: Location) -> Any:
     message = import_extra("tensorboard.compat.proto.graph_pb2", "graphdef").GraphDef()
     from google.protobuf import text_format
     from google.protobuf.message import DecodeError
 
-    if os.path.isdir(path):
+    if path.is_folder():
         raise FormatError(f"{path} is a folder. Give a frozen .pb file; a SavedModel must be frozen first.")
-    with file_errors(path), open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size >= MAX_BYTES:
-            raise FormatError(f"{path} has {size:,} bytes, and no GraphDef can reach 2 GiB.")
-        content = file.read(size)
+    file = path.file()
+    if (size := file.size) >= MAX_BYTES:
+        raise FormatError(f"{path} has {size:,} bytes, and no GraphDef can reach 2 GiB.")
+    content = file.read()
     if content.startswith(_SAVED_MODEL_START):
         raise FormatError(
             f"{path} is a SavedModel, whose weights are in other files. Freeze it first, with TensorFlow's "
@@ -98,7 +96,7 @@ def _node(node: Any, inputs: list[Tensor], scope: str = "") -> Node:
     return Node(node.name, op, tuple(inputs), controls, node.attr, scope)
 
 
-def _function(function: Any, path: PathLike) -> Graph:
+def _function(function: Any, path: Location) -> Graph:
     scope = f"{function.signature.name}/"
     bare = {node.name: _node(node, [], scope) for node in function.node_def}
 
@@ -117,7 +115,7 @@ def _function(function: Any, path: PathLike) -> Graph:
     return Graph(nodes, tuple((node.name, 0) for node in arguments), results)
 
 
-def _ordered(nodes: list[Node], path: PathLike) -> dict[str, Node]:
+def _ordered(nodes: list[Node], path: Location) -> dict[str, Node]:
     """The nodes by name, each after those that it reads, apart from a loop's way back."""
     by_name: dict[str, Node] = {}
     for node in nodes:

@@ -2,15 +2,15 @@
 
 import math
 import warnings
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, UsageError
-from jaxflow.core.files import PathLike, file_errors
+from jaxflow.core.files import PathLike
 from jaxflow.core.meshes import no_mesh
+from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.processes import whole
 from jaxflow.core.storage import load_arrays, require_storable, save_arrays
 from jaxflow.train.aliases import Array, Logs, PyTree, Ranks, State
@@ -204,9 +204,11 @@ class ModelCheckpoint(_Monitor):
         *,
         save_best_only: bool = False,
         mode: str = "auto",
+        storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(monitor, mode, 0.0)
         self.filepath, self.save_best_only = str(filepath), save_best_only
+        self._storage_options = storage_options
 
     def on_train_begin(self, logs: Logs) -> None:
         super().on_train_begin(logs)
@@ -218,27 +220,27 @@ class ModelCheckpoint(_Monitor):
         path, model = self._path(epoch, logs), self.model
         arrays = {name: jax.device_get(whole(leaf)) for name, leaf in named_leaves(model, "model").items()}
         if self._attached().is_leader:
-            with file_errors(path, "write"):
-                path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.make_folder()
             info = {"epoch": epoch + 1, "outline": signature_of(model, "model")}
             save_arrays(path, "weights", WEIGHTS_VERSION, info, arrays)
 
     @staticmethod
-    def load(filepath: PathLike, model: PyTree) -> PyTree:
+    def load(filepath: PathLike, model: PyTree, *, storage_options: StorageOptions = None) -> PyTree:
         """`model`, which must be built like the one that was saved, with the weights in `filepath`."""
-        stored = load_arrays(filepath, "weights", WEIGHTS_VERSION)
+        stored = load_arrays(locate(filepath, storage_options), "weights", WEIGHTS_VERSION)
         with no_mesh():
             return placed_like(
                 with_weights(model, "model", stored.info["outline"], stored.arrays, filepath), model
             )
 
-    def _path(self, epoch: int, logs: Logs) -> Path:
+    def _path(self, epoch: int, logs: Logs) -> Location:
         try:
-            return Path(self.filepath.format_map(logs | {"epoch": epoch + 1}))
+            name = self.filepath.format_map(logs | {"epoch": epoch + 1})
         except (KeyError, IndexError, ValueError) as error:
             raise ArgumentError(
                 f"Cannot fill in {self.filepath} from epoch and {list(logs)}: {error!r}."
             ) from None
+        return locate(name, self._storage_options)
 
     def _rehearse(self, figures: Figures) -> None:
         if self.save_best_only:
