@@ -1,5 +1,8 @@
+import functools
 import gzip
+import http.server
 import json
+import threading
 
 import numpy as np
 import optax
@@ -101,6 +104,28 @@ def test_models_and_weights(remote):
     assert jf.preprocessing.load(f"{url}/n", **far)(np.float32([[3]])).item() == pytest.approx(1)
     with pytest.raises(FileNotFoundError, match=f"{url}/absent"):
         jf.load(f"{url}/absent", **far)
+
+
+@pytest.mark.slow
+def test_a_web_server_that_knows_nothing_of_ranges(files):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=files)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        try:
+            assert jf.io.read_webdataset(f"{url}/a.tar?signature=1")[5] == SAMPLES[5]
+            assert jf.io.read_csv(url + "/{1,2}.csv").to_arrays()["a"].tolist() == [1, 2]
+            with pytest.raises(FileNotFoundError, match="absent"):
+                jf.io.read_jsonl(f"{url}/absent")
+            with pytest.raises(jf.ArgumentError, match="HTTP is for reading"):
+                jf.io.write_idx(f"{url}/a.idx", PIXELS)
+        finally:
+            server.shutdown()
 
 
 def shard(first, count=2000):
