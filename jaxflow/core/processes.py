@@ -25,6 +25,8 @@ UNCAUGHT_SECONDS, CAUGHT_SECONDS = 2, 5
 class Processes:
     """Those with devices in `mesh`. All must make the same calls in the same order."""
 
+    out_of_step = False  # whether an error has taken this process out of a run that others may still be in
+
     def __init__(self, mesh: Mesh | None) -> None:
         self._mesh = mesh
         self.indices = sorted({device.process_index for device in mesh.devices.flat}) if mesh else []
@@ -61,29 +63,33 @@ class Processes:
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """After an error in here, the process does not wait for the others when it exits.
-
-        JAX would wait for minutes, while they wait for it in a step. Its exit makes that step fail.
-        """
+        """After an error in here, even one that is caught, the process exits without waiting for the others."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             if self.shared and error is not self._common_error:
-                atexit.register(_limit_exit)  # The last to be registered runs first, so before JAX's.
+                Processes.out_of_step = True
                 error.add_note(
                     f"This is process {jax.process_index()} of {len(self.indices)}. If it lost its "
                     "connection to another, the cause is in that one's output."
                 )
             raise
         if self.shared:
-            atexit.unregister(_limit_exit)  # They have finished a run together, so they are in step.
+            Processes.out_of_step = False
 
 
 def from_host(array: np.ndarray, place: "Sharding | jax.Device | None") -> jax.Array:
     """`jax.device_put`, which would compare the value across processes and so wait for them."""
     if isinstance(place, Sharding) and not place.is_fully_addressable:
-        return jax.make_array_from_callback(array.shape, place, lambda index: array[index])
+        return assembled(array.shape, place, lambda index: array[index])
     return jax.device_put(array, place)
+
+
+def assembled(shape: tuple[int, ...], sharding: Sharding, piece: Callable[..., Array]) -> jax.Array:
+    """An array that spans processes, from `piece(index)` for each of this one's devices."""
+    indices = sharding.addressable_devices_indices_map(shape)
+    pieces = jax.device_put([piece(index) for index in indices.values()], list(indices))
+    return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
 
 def whole(leaf: Array) -> Array:
@@ -106,10 +112,15 @@ def _column_maxima(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda rows: rows.max(0), out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+@atexit.register  # The last to be registered runs first, so this is before JAX's.
 def _limit_exit() -> None:
+    """JAX waits minutes for the others to exit, while they wait for this one in a step. Leaving makes that fail."""
+    uncaught = hasattr(sys, "last_value")
+    if not (jax.distributed.is_initialized() and (uncaught or Processes.out_of_step)):
+        return
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-    seconds = UNCAUGHT_SECONDS if hasattr(sys, "last_value") else CAUGHT_SECONDS
+    seconds = UNCAUGHT_SECONDS if uncaught else CAUGHT_SECONDS
     # This timer needs no Python thread, which an exiting interpreter may refuse to start.
     faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.extend.core import Jaxpr
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError, UsageError
 from jaxflow.core.files import PathLike
@@ -234,10 +235,17 @@ def _store_program(
 
 def _off_mesh(fn: Flat, shapes: list[jax.ShapeDtypeStruct], mesh: Mesh) -> Flat:
     """`fn` without what it says about `mesh`, which would tie its program to that many devices."""
-    with jax.sharding.use_abstract_mesh(automatic(mesh).abstract_mesh):
-        closed = jax.make_jaxpr(fn)(*shapes)
-        jaxpr = mesh_free(closed.jaxpr, closed.consts)
-    constants = jax.device_get([whole(each) for each in closed.consts])
+
+    def traced(mesh: AbstractMesh) -> tuple[Jaxpr, list[Any]]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            closed = jax.make_jaxpr(fn)(*shapes)
+            return mesh_free(closed.jaxpr, closed.consts), jax.device_get(list(map(whole, closed.consts)))
+
+    axes = automatic(mesh).abstract_mesh
+    try:
+        jaxpr, constants = traced(axes)
+    except ValueError:  # An explicit axis divides an open size only if its own is 1.
+        jaxpr, constants = traced(axes.update(axis_sizes=(1,) * len(axes.axis_names)))
     return lambda *leaves: jax.core.eval_jaxpr(jaxpr, constants, *leaves)
 
 

@@ -10,6 +10,7 @@ from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import Seed, fold, jax_key, run_key
 from jaxflow.data.saved.identity import program_identity
 from jaxflow.train.aliases import Array, Batch, Data, Figure, Json, Logs, PyTree, State
+from jaxflow.train.axes import on_either_axes
 from jaxflow.train.checkpoint.checkpoint import Checkpoint
 from jaxflow.train.hooks import Callback
 from jaxflow.train.run.cursor import as_batches
@@ -59,7 +60,8 @@ def loop(
     settings, guesses = Settings.among(locals()), RowGuesses()
 
     def scored(state: State, batch: Batch, index: Array, epoch_key: Array) -> tuple[State, Scores]:
-        result = step(state, batch, jax_key(fold((epoch_key[0], epoch_key[1]), "step", index)))
+        key = jax_key(fold((epoch_key[0], epoch_key[1]), "step", index))
+        result = on_either_axes(lambda held, batch: step(held[0], batch, held[1]), (state, key), batch)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("A step must return (state, logs).\n    write:  return state, {}")
         return result[0], Scores({}, log_shares(result[1], batch, guesses, "a step"), {})

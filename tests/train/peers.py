@@ -85,23 +85,32 @@ def agreeing(folder):
     failing(folder)
 
 
-def failing(folder):
+def torn():
     class Records:
         def __len__(self):
             return len(X)
 
         def __getitem__(self, row):
-            if row == 21 and started:
+            if row == 21:
                 raise ValueError("a torn record")
             return X[row], Y[row]
 
-    class Start(jf.callbacks.Callback):
-        def on_train_begin(self, logs):
-            started.append(True)  # Before this, every process reads some rows to know the data.
+    return jf.Dataset.from_source(Records(), element_spec=SPEC).batch(6)
 
-    started, data = [], jf.Dataset.from_source(Records(), element_spec=SPEC).batch(6)
-    options = {"callbacks": [Start()], "checkpoint": jf.Checkpoint(folder / "failing"), "verbose": 0}
-    classifier().fit(linear_model(), data, epochs=3, steps_per_execution=1, mesh="auto", **options)
+
+def failing(folder):
+    """The error is caught, as a script with a main function may do."""
+    options = {"checkpoint": jf.Checkpoint(folder / "failing"), "verbose": 0}
+    try:
+        classifier().fit(linear_model(), torn(), epochs=3, steps_per_execution=1, mesh="auto", **options)
+    except Exception as error:
+        sys.exit(str(error))
+
+
+def iterating(folder):
+    mesh, total = jax.make_mesh((jax.device_count(),), ("data",)), jax.jit(lambda x: x.sum())
+    for x, _ in torn().iterate(sharding=NamedSharding(mesh, PartitionSpec("data"))):
+        total(x).block_until_ready()
 
 
 def preempted(folder):
@@ -133,4 +142,4 @@ def preempted(folder):
 if __name__ == "__main__":
     part, folder, *address = sys.argv[1:]
     join(*address)
-    {"agreeing": agreeing, "failing": failing, "preempted": preempted}[part](Path(folder))
+    {"agreeing": agreeing, "iterating": iterating, "preempted": preempted}[part](Path(folder))

@@ -5,6 +5,7 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -55,6 +56,37 @@ def test_everything_works_inside_set_mesh(alone, on_host, tmp_path):
     assert_close((run.state, run.history, loaded), (alone.state, alone.history, alone.model))
     assert_close((scores["loss"], outputs), (alone.history["val_loss"][-1], alone.model(X)))
     assert_close(norm.norm, np.sum(np.square(alone.model.params["w"])))
+
+
+def test_functions_that_are_written_for_explicit_axes_work(alone, tmp_path):
+    def apply(params, x):
+        product = jnp.dot(x, params["w"], out_sharding=PartitionSpec("data"))
+        return jax.nn.relu(product) - jax.nn.relu(-product) + params["b"][None]
+
+    def loss(outputs, y):
+        return -(jax.nn.log_softmax(outputs) * jax.nn.one_hot(y, 3)).sum(-1) * ones[0]
+
+    def objective(model, batch, **_):
+        return loss(model(batch[0]), batch[1]), model, {}
+
+    def step(total, batch, key):
+        return total + ones * batch[1].sum(), {}
+
+    with jax.set_mesh(explicit_mesh()):
+        ones, model = jnp.ones(4), jf.Model(apply, with_w_at(PartitionSpec("model")).params)
+        for name, scoring in {"loss": loss, "objective": objective}.items():
+            trainer = jf.Trainer(optax.adam(0.05), **{name: scoring})
+            run = trainer.fit(
+                model, batches(), epochs=2, checkpoint=jf.Checkpoint(tmp_path / name), verbose=0
+            )
+            assert_close(run.model, alone.model)
+        total, outputs = jf.loop(step, jnp.zeros(4), batches(), verbose=0).state, run.model.predict(X)
+        jf.save(run.model, tmp_path / "saved", X)
+        scaled = jf.Model(lambda params, x: jax.nn.relu(x * ones[None]), {})
+        jf.save(scaled, tmp_path / "scaled", X)
+    assert_close(jf.load(tmp_path / "scaled")(X[:3]), np.maximum(X[:3], 0))
+    assert total.tolist() == [Y.sum()] * 4
+    assert_close((outputs, jf.load(tmp_path / "saved")(X[:3])), (alone.model(X), alone.model(X[:3])))
 
 
 def test_loop_and_sweep_work_inside_set_mesh(alone):
@@ -174,9 +206,10 @@ def test_whatever_a_callback_keeps_stays_valid():
             w = self.model.params["w"]
             kept.append((ways[self.step % len(ways)](w), np.array(w + 0)))
 
-    for mesh in (None, "auto"):
+    for mesh, context in [(None, None), ("auto", None), (None, explicit_mesh())]:
         kept = []
-        TRAINER.fit(linear_model(), batches(), epochs=2, callbacks=[Keep()], mesh=mesh, verbose=0)
+        with jax.set_mesh(context):
+            TRAINER.fit(linear_model(), batches(), epochs=2, callbacks=[Keep()], mesh=mesh, verbose=0)
         assert_same_bits(*zip(*kept, strict=True))
 
 

@@ -171,8 +171,8 @@ def test_a_bad_record_ends_three_processes(three):
     check_failure(three[1])
 
 
-def test_a_bad_record_ends_two_processes(tmp_path):
-    check_failure(launch(2, "failing", tmp_path))
+def test_a_bad_record_ends_two_processes_in_a_loop_of_their_own(tmp_path):
+    check_failure(launch(2, "iterating", tmp_path))
 
 
 def check_failure(processes):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
@@ -12,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxflow.core.aliases import Array
 from jaxflow.core.device import on_default_device
 from jaxflow.core.meshes import automatic, is_split
+from jaxflow.core.processes import assembled
 from jaxflow.data.functions.deferred import OwnRows
 
 # A sharding says how a batch is split, and its mesh has automatic axes.
@@ -73,7 +73,7 @@ def put_batches(batches: np.ndarray, place: Place, size: int | None = None) -> j
         rows = slice(*np.searchsorted(_rows_held(place, size), index[1].indices(size)[:2]))
         return batches[(index[0], rows, *index[2:])]
 
-    return _assembled(shape, sharding, piece)
+    return assembled(shape, sharding, piece)
 
 
 def sharding_of_whole(array: Array, place: NamedSharding) -> NamedSharding:
@@ -98,11 +98,4 @@ def put_whole(array: Array, place: Place) -> jax.Array:
     sharding = sharding_of_whole(array, place)
     if sharding.is_fully_addressable or spans_processes:
         return jax.device_put(array, sharding)
-    return _assembled(array.shape, sharding, lambda index: array)
-
-
-def _assembled(shape: Shape, sharding: NamedSharding, piece: Callable[..., Array]) -> jax.Array:
-    """An array that spans processes. `device_put` would compare it among them, and so wait for them."""
-    indices = sharding.addressable_devices_indices_map(shape)
-    pieces = jax.device_put([piece(index) for index in indices.values()], list(indices))
-    return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+    return assembled(array.shape, sharding, lambda index: array)

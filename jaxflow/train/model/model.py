@@ -9,6 +9,7 @@ import jax
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import Seed
 from jaxflow.train.aliases import Applied, Array, Batch, Data, Module, Outputs, Params, PyTree, State
+from jaxflow.train.axes import on_either_axes
 from jaxflow.train.hooks import Callback
 from jaxflow.train.model import adapters
 from jaxflow.train.model.staleness import inference
@@ -118,7 +119,12 @@ class Model:
                     "    write:  outputs, model = model.apply(x, key=key, training=True)"
                 )
             key = jax.random.key(0)
-        result = self._forward(self._params, self._state, x, key=key, training=training)
+
+        def forward(held: PyTree, x: Batch) -> Applied:
+            params, state, key = held
+            return self._forward(params, state, x, key=key, training=training)
+
+        result = on_either_axes(forward, (self._params, self._state, key), x)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(
                 f"The function of Model.stateful must return (outputs, state), not {type(result).__name__}."

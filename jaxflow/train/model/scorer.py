@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Weight
+from jaxflow.train.axes import on_either_axes
 from jaxflow.train.model.model import Model
 from jaxflow.train.scoring.losses import loss_term, shapes_text
 from jaxflow.train.scoring.totals import Scores, log_shares, share, weighted, worst_label
@@ -87,7 +88,12 @@ class Scorer:
     ) -> Scored:
         """Score any batch. The objective logs `(outputs, targets)` under the name of each metric."""
         data, mask = unmasked(batch)
-        result = objective(model, data, key=key, step=step, training=self.training)
+
+        def call(held: PyTree, data: Batch) -> PyTree:
+            model, key, step = held
+            return objective(model, data, key=key, step=step, training=self.training)
+
+        result = on_either_axes(call, (model, key, step), data)
         if not isinstance(result, tuple) or len(result) != 3 or not isinstance(result[1], Model):
             raise UsageError(
                 "An objective must return (loss, model, logs).\n    write:  return loss, model, {}"

@@ -10,6 +10,7 @@ import numpy as np
 from jaxflow.core.errors import StateError
 from jaxflow.core.processes import Processes
 from jaxflow.core.storage import require_storable
+from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
 from jaxflow.train.checkpoint.backend import Snapshot
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of
@@ -102,13 +103,13 @@ class Resumer:
             "totals": signature_of(totals, "totals"),
         } | self.identity.record(state, batch)
 
+        settings = ThreadSettings()
+
         def complete(copies: dict[str, Array]) -> Snapshot | None:
-            found = history()
-            return (
-                None
-                if found is None
-                else Snapshot(info | {"history": encode(found, "history", copies)}, copies)
-            )
+            with settings.applied():
+                if (found := history()) is None:
+                    return None
+                return Snapshot(info | {"history": encode(found, "history", copies)}, copies)
 
         self._finish()
         self._pending = self._backend.save(arrays, complete)

@@ -12,6 +12,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
 from jaxflow.core.padding import Padded
 from jaxflow.train.aliases import Array, Outputs, PyTree, Shapes, Targets, Weight
+from jaxflow.train.axes import on_either_axes
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.totals import NO_LABEL, Share, share, weighted, worst_label
 from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product
@@ -77,9 +78,13 @@ def class_weight_table(class_weight: object) -> np.ndarray | None:
     return table
 
 
+def _apply(loss: Loss, outputs: Outputs, targets: Targets) -> PyTree:
+    return on_either_axes(lambda _, pair: loss(*pair), None, (outputs, targets))
+
+
 def _call(loss: Loss, outputs: Outputs, targets: Targets) -> Weighted:
     try:
-        values = loss(outputs, targets)
+        values = _apply(loss, outputs, targets)
     except (ValueError, TypeError, AssertionError) as error:
         if isinstance(error, Error | jax.errors.JAXTypeError):
             raise
@@ -110,7 +115,9 @@ def _match_last_axis(loss: Loss, outputs: Outputs, targets: Targets) -> Targets:
 def _try_shapes(loss: Loss, outputs: Shapes, targets: Shapes) -> tuple[int, ...] | None:
     """The shape of the loss, or None if it refuses these shapes."""
     try:
-        return np.shape(jax.tree.leaves(jax.eval_shape(lambda *pair: loss(*pair), outputs, targets))[0])
+        return np.shape(
+            jax.tree.leaves(jax.eval_shape(lambda *pair: _apply(loss, *pair), outputs, targets))[0]
+        )
     except (ValueError, TypeError, AssertionError):
         return None
 
