@@ -63,6 +63,11 @@ def names_axes(sharding: Sharding | None) -> bool:
     return isinstance(sharding, NamedSharding) and any(axis is not None for axis in sharding.spec)
 
 
+def mesh_of(sharding: NamedSharding) -> Mesh:
+    """That of a real array, which is never abstract."""
+    return sharding.mesh  # type: ignore[return-value]
+
+
 def is_offloaded(sharding: Sharding | None) -> bool:
     """Whether `sharding` keeps an array in the host's memory.
 

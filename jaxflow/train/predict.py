@@ -18,6 +18,7 @@ from jaxflow.core.meshes import (
     context_mesh,
     in_device_memory,
     is_offloaded,
+    mesh_of,
     names_axes,
     no_mesh,
     using_mesh,
@@ -51,7 +52,7 @@ def predict(
         batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
 
     callers_mesh = context_mesh()
-    mesh = _mesh_of(model, callers_mesh)
+    mesh = _mesh_for(model, callers_mesh)
     processes = Processes(mesh if any(map(_is_split, jax.tree.leaves(model))) else None)
     parts: list[Outputs] = []
     with Hooks(callbacks, ReadOnlyHost(model)) as hooks, processes.failing_together(), no_mesh():
@@ -84,13 +85,11 @@ def _is_split(leaf: Array) -> bool:
     return names_axes(chosen_sharding(leaf))
 
 
-def _mesh_of(model: PyTree, default: Mesh | None) -> Mesh | None:
+def _mesh_for(model: PyTree, default: Mesh | None) -> Mesh | None:
     """The mesh to run on. Of a model that is replicated over processes, each can run its own copy."""
     shardings = [s for s in map(chosen_sharding, jax.tree.leaves(model)) if isinstance(s, NamedSharding)]
-    meshes = [s.mesh for s in shardings if names_axes(s)] + [
-        s.mesh for s in shardings if s.is_fully_addressable
-    ]
-    mesh = meshes[0] if meshes else default
+    usable = [*filter(names_axes, shardings), *(s for s in shardings if s.is_fully_addressable)]
+    mesh = mesh_of(usable[0]) if usable else default
     return None if mesh is None else automatic(mesh)
 
 

@@ -4,7 +4,7 @@ Every transfer here is explicit, so that training passes under `jax.transfer_gua
 """
 
 import contextlib
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxflow.core.meshes import (
     chosen_sharding,
     context_mesh,
     is_offloaded,
+    mesh_of,
     names_axes,
     no_mesh,
     using_mesh,
@@ -41,14 +42,14 @@ class Placement:
         self.callers_mesh = context_mesh()
         chosen = [sharding for leaf in jax.tree.leaves(tree) if (sharding := chosen_sharding(leaf))]
         named = [sharding for sharding in chosen if isinstance(sharding, NamedSharding)]
-        implied = next((s.mesh for s in named if names_axes(s) or is_offloaded(s)), self.callers_mesh)
+        implied = next((mesh_of(s) for s in named if names_axes(s) or is_offloaded(s)), self.callers_mesh)
         if mesh is None:
             mesh = implied
         elif isinstance(mesh, str) and mesh == "auto":
-            mesh = implied or (named[0].mesh if named else Mesh(np.array(jax.devices()), ("data",)))
+            mesh = implied or (mesh_of(named[0]) if named else Mesh(np.array(jax.devices()), ("data",)))
         elif not isinstance(mesh, Mesh):
             raise ArgumentError(f'mesh must be a jax.sharding.Mesh, "auto" or None, not {mesh!r}.')
-        self.mesh = None if mesh is None else automatic(mesh)
+        self.mesh = automatic(mesh) if isinstance(mesh, Mesh) else None
         # Where the batches go, and where an array goes that has no place of its own.
         self.devices = self.mesh or next(
             (next(iter(s.device_set)) for s in chosen if s.num_devices == 1), None
@@ -59,7 +60,7 @@ class Placement:
 
     @property
     def platform(self) -> str:
-        device = self.mesh.devices.flat[0] if self.mesh else self.devices
+        device: Any = self.mesh.devices.flat[0] if self.mesh else self.devices
         return (device or self.put(np.int32(0)).device).platform
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
@@ -82,7 +83,7 @@ class Placement:
         with no_mesh():
             return jax.tree.map(lambda x: self.move(x, self.place_of(x).update(mesh=mesh), copy=False), tree)  # type: ignore[union-attr]
 
-    def shardings(self, tree: PyTree) -> tuple[Place, ...] | None:
+    def shardings(self, tree: PyTree) -> tuple[Any, ...] | None:
         """The replicated sharding and then that of each leaf, if there is a mesh."""
         return None if self.mesh is None else (self.default, *map(self.place_of, jax.tree.leaves(tree)))
 

@@ -117,7 +117,7 @@ class Training:
         state = self.stepper.state
         carries_on = isinstance(state, TrainState)
         seed, epoch, step = jax.device_get((state.seed, state.epoch, state.step)) if carries_on else (0, 0, 0)
-        self.seed = seed_number(seed if settings.seed is None else settings.seed)
+        self.seed: int = seed_number(seed if settings.seed is None else settings.seed)
         self.epoch = integer(
             epoch if settings.initial_epoch is None else settings.initial_epoch, "initial_epoch", 0
         )
