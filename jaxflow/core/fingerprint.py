@@ -76,10 +76,11 @@ class ValueDigest:
 
     With `cache` (the file being checked) everything counts, as do the files that strings name.
     Without, only constants count, and a path counts by its last part, so that a folder may move.
+    With `stamps`, the digest of each named file or folder goes there, and only its name into the value's.
     """
 
-    def __init__(self, cache: Path | None = None) -> None:
-        self._cache = cache
+    def __init__(self, cache: Path | None = None, stamps: dict[str, str] | None = None) -> None:
+        self._cache, self._stamps = cache, stamps
         self._seen: dict[int, tuple[int, Any]] = {}
         self._user_code = UserCode()
 
@@ -110,9 +111,13 @@ class ValueDigest:
         if self._cache is None:
             return os.path.basename(text)
         paths = sorted(Path(text).iterdir()) if os.path.isdir(text) else [Path(text)]
-        return digest(
+        found = digest(
             text, [file_stamp(path) for path in paths if path.is_file() and self._cache.name not in path.name]
         )
+        if self._stamps is None:
+            return found
+        self._stamps[text] = found
+        return ascii(text)
 
     def _contents(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | jax.Array):

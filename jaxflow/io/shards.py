@@ -72,18 +72,21 @@ class Shards(RecordFiles):
 
     def __init__(self, reader: str, files: Sequence[File], framing: Framing, decoder: Decoder) -> None:
         self.reader, self.files, self.framing, self.decoder = reader, files, framing, decoder
-        self.spec = decoder.spec
+        self.spec, self.sizes = decoder.spec, [file.size for file in files]
         self._indexed: IndexedRecords | None = None
 
     def dataset(self) -> Dataset:
         return _dataset(Unindexed(self))
 
     def describe(self) -> str:
-        sizes = np.array([file.size for file in self.files], "<i8")
+        sizes = np.array(self.sizes, "<i8")
         return f"{self.reader}({len(sizes)} files, {sizes.sum()} bytes, {zlib.crc32(sizes.tobytes()):08x})"
 
     def fingerprint(self) -> str:
         return _fingerprint(self.files, self.decoder)
+
+    def part(self, start: int, stop: int) -> "Shards":
+        return Shards(self.reader, self.files[start:stop], self.framing, self.decoder)
 
     def indexed(self) -> IndexedRecords:
         if self._indexed is None:

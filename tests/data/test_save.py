@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gzip
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import ANY
 
 import jax
 import jax.numpy as jnp
@@ -286,6 +288,39 @@ def test_sequences_are_read_and_measured_in_any_order(tmp_path, longest):
     assert listed(jf.Dataset.load(tmp_path)[5:9]) == listed(tokens(60, longest)[5:9])
 
 
+def test_packed_rows_are_found_from_the_stored_offsets(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxflow.data.saved.shards.columns._SEARCHED_AT_ONCE", 30)
+    rows = [[], [], *documents(150, 12), *[[]] * 70]
+    original = Dataset.from_tensor_slices(jf.Ragged.from_list(rows))
+    loaded, ends = original.save(tmp_path), np.cumsum([0, *map(len, rows)])
+    stored, steps = column(loaded).stored_offsets(), np.arange(ends[-1])[::-1]
+    assert stored.total == ends[-1]
+    assert stored.before(np.arange(len(ends))[::-1]).tolist() == ends[::-1].tolist()
+    assert stored.find(steps).tolist() == (np.searchsorted(ends, steps, "right") - 1).tolist()
+    for build in (
+        lambda d: d.pack(7).shuffle(),
+        lambda d: d[9:140].pack(16),
+        lambda d: d.pack(16, split=False)[::-1],
+    ):
+        assert (len(build(loaded)), listed(build(loaded))) == (len(build(original)), listed(build(original)))
+    assert listed(loaded.pack(7).save(tmp_path / "packed")) == listed(original.pack(7))
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_files_are_divided_as_they_are_or_else_by_an_index(tmp_path, count, monkeypatch):
+    monkeypatch.setenv("JAXFLOW_CACHE", str(tmp_path / "home"))
+    lines = [json.dumps({"n": n, "text": "é" * (n % 7)}) + "\n" for n in range(200)]
+    for number, some in enumerate(np.array_split(lines, count)):
+        (tmp_path / f"{number:02}.jsonl.gz").write_bytes(gzip.compress("".join(some).encode()))
+    records = jf.io.read_jsonl(tmp_path / "*.gz")
+    kept = records.host_filter(lambda row: bool(row["n"] % 3))
+    assert listed(kept.save(tmp_path / "kept")) == [json.loads(x) for n, x in enumerate(lines) if n % 3]
+    assert len({each.name.split("-")[1] for each in shards(tmp_path / "kept")}) > 1
+    assert (records._stage.files._indexed is None) == (count == 20)
+    numbered = records.enumerate()
+    assert listed(numbered.save(tmp_path / "numbered")) == listed(numbered)
+
+
 def test_a_loaded_dataset_keeps_the_contract_and_no_file_open(tmp_path, monkeypatch):
     psutil = pytest.importorskip("psutil")
     monkeypatch.setattr(pages, "_MOST_MAPS", 2)
@@ -394,6 +429,26 @@ def test_unfinished_work_is_never_mixed_with_another_pipelines(tmp_path, failing
         dataset.save(tmp_path / "new", if_exists="keep")
     assert listed(dataset.save(tmp_path / "old", if_exists="replace")) == list(range(0, 120, 3))
     assert len(shards(tmp_path / "old")) == 4
+
+
+def test_a_file_that_the_function_writes_is_no_change_but_one_that_it_reads_is(tmp_path, failing):
+    log, table = tmp_path / "calls.log", tmp_path / "table.txt"
+    table.write_text("1")
+
+    def noted(x):
+        with log.open("a") as file:
+            print(x, file=file)
+        return doubled(x) + int(table.read_text()) * (x == 12)
+
+    for folder in ("first", "second"):
+        failing.fail_from(25)
+        with pytest.raises(jf.RecordError):
+            on_host(40).host_map(noted).save(tmp_path / folder)
+    failing.fail_from(99)
+    assert on_host(40).host_map(noted).save(tmp_path / "first")[12] == 25 and 15 not in failing.seen
+    table.write_text("22")
+    with pytest.raises(jf.StateError, match="unfinished work"):
+        on_host(40).host_map(noted).save(tmp_path / "second")
 
 
 def test_lost_pieces_of_unfinished_work_are_done_again(tmp_path, failing):
@@ -579,6 +634,13 @@ def test_a_bucket(bucket, failing, monkeypatch):
     assert lengths == list(map(len, rows)) and share < 0.03
     row, share = fetched(lambda loaded: loaded[123])
     assert (row[0].tolist(), row[1]) == (rows[123].tolist(), 246) and share < 0.02
+    packed = tokens(400, 4000).pack(2048)
+    assert fetched(lambda loaded: len(loaded.map(lambda x, _: x).pack(2048).shuffle())) == (len(packed), ANY)
+    assert bucket.fetched_bytes == bucket.system.size(f"{url}/{MANIFEST}")
+    row, share = fetched(lambda loaded: loaded.map(lambda x, _: x).pack(2048)[200])
+    assert row["tokens"].tolist() == packed[200]["tokens"].tolist() and share < 0.03
+    rows_of, share = fetched(lambda loaded: listed(loaded.map(lambda x, _: x).pack(2048).block_shuffle(100)))
+    assert sorted(map(str, rows_of)) == sorted(map(str, listed(packed))) and share < 1.1
     bucket.faults += ["503", "drop"]
     for order in (lambda each: each, lambda each: each.block_shuffle(100)):
         elements, share = fetched(lambda loaded, order=order: listed(order(loaded)))

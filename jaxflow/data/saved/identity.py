@@ -144,12 +144,14 @@ def _libraries() -> dict[str, str]:
     return {each.name: each.version for each in found} | {"jaxflow": digest(source)[:8]}
 
 
-def contents_digest(stage: Stage, cache: Path, version: str | int | None = None) -> str:
+def contents_digest(
+    stage: Stage, cache: Path, version: str | int | None = None, stamps: dict[str, str] | None = None
+) -> str:
     """A digest of everything that a pipeline's elements depend on, files included.
 
-    A `version` stands in for the user's code.
+    A `version` stands in for the user's code. With `stamps`, the files that strings name go there instead.
     """
-    value, unseen = ValueDigest(cache), []
+    value, unseen = ValueDigest(cache, stamps), []
     parts: list[object] = []
     for each in walk(stage):
         needs = each.dependencies

@@ -28,6 +28,7 @@ Undecoded = list[np.ndarray]  # columns with a row for each record
 
 class RecordFiles(abc.ABC):
     spec: ElementSpec
+    sizes: list[int]  # the bytes of each file
     was_indexed_on_opening = False  # by the first release, whose states and checkpoints hold row numbers
 
     @abc.abstractmethod
@@ -36,6 +37,10 @@ class RecordFiles(abc.ABC):
 
     @abc.abstractmethod
     def fingerprint(self) -> str: ...
+
+    @abc.abstractmethod
+    def part(self, start: int, stop: int) -> "RecordFiles":
+        """The files from `start` up to `stop`, with the same spec."""
 
     @abc.abstractmethod
     def scan(self, bookmark: Bookmark) -> Iterator[tuple[Bookmark, Undecoded]]:

@@ -1,7 +1,9 @@
 """Who writes a `save`'s units: this process, an executor's workers, or the processes of `jax.distributed`."""
 
-import contextlib
+import functools
 import json
+import sys
+import threading
 import time
 import types
 import warnings
@@ -15,17 +17,16 @@ from jax.sharding import Mesh
 
 from jaxflow.core import errors
 from jaxflow.core.errors import ArgumentError, FileError, StateError, UsageError, WorkError
-from jaxflow.core.pools import ExecutorChoice, WorkerDied, leaves_process
+from jaxflow.core.pools import ExecutorChoice, Pool, WorkerDied, leaves_process
 from jaxflow.core.pools.pickling import dumps
 from jaxflow.core.processes import Processes
 from jaxflow.core.progress import Progress
 from jaxflow.data.options import AUTOTUNE
 from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.readers.workers import ThreadedEngine
 from jaxflow.data.saved.changes import Comparison
 from jaxflow.data.saved.identity import pipeline_identity
 from jaxflow.data.saved.shards.folder import Folder, Markers, Plan
-from jaxflow.data.stages.save_units import UnitWriter
+from jaxflow.data.stages.save_writing import Job, UnitWriter
 
 Result = TypeVar("Result")
 
@@ -35,55 +36,55 @@ _COMPARED_ROWS = 4
 _LONGEST_PAUSE = 2.0
 
 
-def write_units(writer: UnitWriter, units: Sequence[int], markers: Markers, executor: ExecutorChoice) -> None:
+def write_units(job: Job, units: Sequence[int], markers: Markers, executor: ExecutorChoice) -> None:
     """Finish these units, and put what was written in `markers`."""
-    edges = writer.plan.edges
-    sizes = {unit: edges[unit + 1] - edges[unit] for unit in units} if edges else {}
+    edges, counted_in = job.units.edges, job.units.counted_in
     if executor != "threads" and not edges:
         warnings.warn(
             "save() has one writer for this dataset, which can only be read in order, so its executor is unused.\n"
             "    give the executor to host_map(), or save before the stage that explain() calls a stream",
-            stacklevel=6,
+            stacklevel=5,
         )
-    progress = Progress(f"Saving {writer.folder}", sum(sizes.values()) if edges else None, "rows")
-    with progress, contextlib.closing(ThreadedEngine(writer.settings)) as engine:
-        pool = engine.pool(executor, _width(writer, executor)) if edges and units else None
+    sizes = {unit: edges[unit + 1] - edges[unit] for unit in units} if edges else {}
+    progress = Progress(f"Saving {job.folder}", sum(sizes.values()) if edges else None, counted_in)
 
-        def write(unit: int) -> None:
-            left = sizes.get(unit, np.inf)
+    def write_here(unit: int) -> None:
+        shown, size = 0, sizes.get(unit, sys.maxsize)
 
-            def note_rows(count: int) -> None:  # Filters give fewer rows than they take, and flat_map more.
-                nonlocal left
-                progress.add(int(min(count, left)))
-                left -= min(count, left)
+        def note_rows(count: int) -> None:  # Filters give fewer rows than they take, and flat_map more.
+            nonlocal shown
+            progress.add(step := min(count, size - shown) * (counted_in == "rows"))
+            shown += step
 
-            finished = markers.get(unit, [])
-            try:
-                markers[unit] = (
-                    pool.call(writer, unit, finished)
-                    if pool
-                    else writer.write(engine, unit, finished, note_rows)
-                )
-            except WorkerDied as error:
-                if pool is None:
-                    raise
-                raise WorkError(
-                    f"save() lost rows {edges[unit]} to {edges[unit + 1] - 1} of its source: {error}.\n"
-                    "    run it again, and it will carry on from the finished shards"
-                ) from error
-            note_rows(sizes.get(unit, 0))
+        writer.write(unit, markers.setdefault(unit, []), note_rows)
+        progress.add(sizes.get(unit, shown) - shown)
 
-        if pool:
-            engine.run_all(writer.label, write, units, pool.width)
-        for unit in () if pool else units:
-            write(unit)
+    def write_on(pool: Pool, unit: int) -> None:
+        try:
+            markers[unit] = pool.call(job, unit, markers.get(unit, []))
+        except WorkerDied as error:
+            raise WorkError(
+                f"save() failed on {counted_in} {edges[unit]} to {edges[unit + 1] - 1} of its source: {error}.\n"
+                "    run it again, and it will carry on from the finished shards"
+            ) from error
+        with counting:
+            progress.add(sizes[unit])
+
+    with progress, UnitWriter(job) as writer:
+        engine, counting = writer.engine, threading.Lock()
+        if edges and units and (pool := engine.pool(executor, _width(job, executor))):
+            engine.run_all(job.label, functools.partial(write_on, pool), units, pool.width)
+        else:
+            for unit in units:
+                write_here(unit)
 
 
-def _width(writer: UnitWriter, executor: ExecutorChoice) -> int:
-    if not leaves_process(executor) or not writer.plan.edges:
+def _width(job: Job, executor: ExecutorChoice) -> int:
+    """How many units to have under way at once."""
+    if not leaves_process(executor):
         return AUTOTUNE
     try:
-        size = len(dumps(writer))
+        size = len(dumps(job))
     except errors.Error:
         raise
     except Exception as error:

@@ -10,21 +10,27 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.fingerprint import digest
 from jaxflow.core.lazy import LazyColumn, no_rows
 from jaxflow.core.paths import Location
-from jaxflow.core.sequences import Sequences
+from jaxflow.core.sequences import Offsets, Sequences, ranges
 from jaxflow.core.spec import Spec
 from jaxflow.data.protocol.measuring import Measure
-from jaxflow.data.saved.shards.fields import Field
 from jaxflow.data.saved.shards.manifest import Manifest
-from jaxflow.data.saved.shards.pages import Numbers, Pages, open_pages, spread
+from jaxflow.data.saved.shards.pages import Numbers, Pages, open_pages
+
+_SEARCHED_AT_ONCE = 2**20  # offsets
 
 
 class ShardColumn(LazyColumn):
     reads_whole_blocks = False
     most_loads = 16
 
-    def __init__(self, pages: Pages, blocks: list[int], field: Field, spec: Spec, first_buffer: int) -> None:
-        self._pages, self.blocks, self._field, self._spec = pages, blocks, field, spec
-        self._buffer = {name: first_buffer + number for number, name in enumerate(field.buffers)}
+    def __init__(self, pages: Pages, manifest: Manifest, number: int, first_buffer: int) -> None:
+        self._pages, self._field, self._spec = pages, manifest.fields[number], manifest.specs[number]
+        self.blocks = manifest.blocks
+        # How many steps precede each block, and the end.
+        self._steps_before = np.cumsum(
+            [0, *itertools.chain(*(shard.steps[number] for shard in manifest.shards))]
+        )
+        self._buffer = {name: first_buffer + place for place, name in enumerate(self._field.buffers)}
         self.loads_ahead = pages.is_remote
 
     @property
@@ -72,6 +78,48 @@ class ShardColumn(LazyColumn):
         starts, stops = self._steps(blocks, own)
         return self._shapes(blocks, own, stops - starts)[order, 0]
 
+    def stored_offsets(self) -> Offsets | None:
+        if "offsets" not in self._buffer or self._field.keeps_shapes:
+            return None
+        return Offsets(int(self._steps_before[-1]), self._before, self._find)
+
+    def _before(self, rows: np.ndarray) -> np.ndarray:
+        blocks, own, order = self._located(rows)
+        steps, is_inside = self._steps_before[blocks], own > 0
+        steps[is_inside] += self._steps(blocks[is_inside], own[is_inside])[0]
+        return steps[order]
+
+    def _find(self, steps: np.ndarray) -> np.ndarray:
+        blocks = np.searchsorted(self._steps_before, steps, side="right") - 1
+        rows, touched = self.edges[blocks], np.unique(blocks[blocks < len(self.edges) - 1])
+        sizes = self.edges[touched + 1] - self.edges[touched]
+        for some in np.split(touched, np.flatnonzero(np.diff(np.cumsum(sizes) // _SEARCHED_AT_ONCE)) + 1):
+            if len(some):
+                is_here = (some[0] <= blocks) & (blocks <= some[-1])
+                rows[is_here] += self._search(some, blocks[is_here], steps[is_here])
+        return rows
+
+    def _search(self, touched: Numbers, blocks: Numbers, steps: Numbers) -> Numbers:
+        """Which row of its block holds each step, by one binary search through the offsets of all those blocks."""
+        counts = self.edges[touched + 1] - self.edges[touched] + 1
+        offsets = self._pages.gather(touched, self._buffer["offsets"], 0 * counts, counts, 8).view(np.int64)
+        own, ends, steps = (
+            np.searchsorted(touched, blocks),
+            np.cumsum(counts),
+            steps - self._steps_before[blocks],
+        )
+        self._check_ends(touched, offsets[ends - 1])
+        low, high = (ends - counts)[own], ends[own] - 1
+        for _ in range(int(counts.max()).bit_length()):
+            middle = (low + high) // 2
+            is_later = offsets[middle] <= steps
+            low, high = np.where(is_later, middle, low), np.where(is_later, high, middle)
+        return low - (ends - counts)[own]
+
+    def _check_ends(self, blocks: Numbers, ends: Numbers) -> None:
+        if (is_wrong := ends != self._steps_before[blocks + 1] - self._steps_before[blocks]).any():
+            raise self._damaged(blocks[is_wrong][0], "has offsets that do not end where the manifest says")
+
     def _located(self, rows: np.ndarray) -> tuple[Numbers, Numbers, Numbers]:
         """The blocks of the distinct rows, ascending, and their places there; and which of them each row is."""
         is_ascending = (rows[1:] > rows[:-1]).all()
@@ -97,7 +145,7 @@ class ShardColumn(LazyColumn):
         leading, ending = np.append(True, is_apart), np.append(is_apart, True)
         blocks, starts, stops = blocks[leading], starts[leading], stops[ending]
         offsets = self._pages.gather(blocks, self._buffer[name], starts, stops + 1, 8).view(np.int64)
-        places = spread(np.cumsum(stops + 1 - starts) - (stops + 1 - starts), stops - starts)
+        places = ranges(np.cumsum(stops + 1 - starts) - (stops + 1 - starts), stops - starts)
         return offsets[places], offsets[places + 1]
 
     def _shapes(self, blocks: Numbers, rows: Numbers, steps: Numbers) -> Numbers:
@@ -145,8 +193,4 @@ class ShardColumn(LazyColumn):
 def columns_of(folder: Location, manifest: Manifest) -> list[ShardColumn]:
     firsts = [0, *itertools.accumulate(len(field.buffers) for field in manifest.fields)]
     pages = open_pages(folder, manifest.shards, firsts[-1])
-    blocks = [rows for shard in manifest.shards for rows in shard.blocks]
-    return [
-        ShardColumn(pages, blocks, *each)
-        for each in zip(manifest.fields, manifest.specs, firsts, strict=False)
-    ]
+    return [ShardColumn(pages, manifest, number, first) for number, first in enumerate(firsts[:-1])]

@@ -43,7 +43,8 @@ def new_id() -> str:
 
 @dataclass(frozen=True)
 class Plan:
-    pipeline: str  # its digest
+    code: str  # a digest of the pipeline, but for the files that it names
+    files: dict[str, str]  # a digest of the stamp of each of those
     signature: Json
     edges: list[int]  # where each unit of work starts, and the last one ends
     id: str = field(default_factory=new_id)  # stays when a killed save is carried on
@@ -106,7 +107,7 @@ class Folder:
         """That of an unfinished save, unless it is damaged."""
         with _unless_lost(), checked_json(self.location / _PLAN) as body:
             plan = Plan(**body["plan"])
-            if all(type(edge) is int for edge in plan.edges) and re.fullmatch("[0-9a-f]{16}", plan.id):
+            if isinstance(plan.files, dict) and re.fullmatch("[0-9a-f]{16}", plan.id):
                 return plan
         return None
 

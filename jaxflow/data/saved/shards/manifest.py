@@ -8,6 +8,7 @@ import reprlib
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 import jax
 
@@ -38,7 +39,7 @@ class Shard:
     name: str
     bytes: int
     blocks: list[int]  # the rows of each record batch
-    items: list[int]  # of each field, such as tokens
+    steps: list[list[int]]  # for each field that has offsets, the last in each block: its tokens, say
     page: int  # how many bytes each checksum in the index is for
     tail: int  # where the blocks end
     index: list[int]  # where in the tail the index starts and stops
@@ -50,7 +51,7 @@ class Shard:
         _require(SHARD_NAME.fullmatch(shard.name), "a shard's name", shard.name)
         _require(_are_counts([shard.bytes, shard.page, shard.tail, shard.crc32]), "a size", entry)
         _require(_are_counts(shard.blocks, 1, MAX_INDEX) and shard.blocks, "a shard's blocks", shard.blocks)
-        _require(_are_counts(shard.items), "a shard's items", shard.items)
+        _require(all(map(_are_counts, shard.steps)), "a shard's steps", shard.steps)
         _require(shard.page >= 1024 and shard.page.bit_count() == 1, "a page size", shard.page)
         start, stop = shard.index
         is_inside = _are_counts(shard.index) and 0 < shard.tail <= start < stop <= shard.bytes
@@ -68,9 +69,13 @@ class Manifest:
     specs: tuple[Spec, ...]
     shards: list[Shard]
 
+    @cached_property
+    def blocks(self) -> list[int]:
+        return [rows for shard in self.shards for rows in shard.blocks]
+
     @property
     def rows(self) -> int:
-        return sum(sum(shard.blocks) for shard in self.shards)
+        return sum(self.blocks)
 
     def to_json(self) -> dict[str, Json]:
         fields = [
@@ -99,8 +104,9 @@ class Manifest:
         _require(len({shard.name for shard in shards}) == len(shards), "the list of shards", body["shards"])
         buffers = sum(len(field.buffers) for field in fields)
         for shard in shards:
+            counts = [len(shard.blocks) * ("offsets" in field.buffers) for field in fields]
             fits = buffers * len(shard.blocks) <= shard.index[1] - shard.index[0]
-            _require(fits and len(shard.items) == len(fields), "the entry of a shard", shard.name)
+            _require(fits and list(map(len, shard.steps)) == counts, "the entry of a shard", shard.name)
         return found
 
 

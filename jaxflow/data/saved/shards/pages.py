@@ -15,6 +15,7 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.files import file_errors
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.paths import File, Location, in_parallel
+from jaxflow.core.sequences import ranges
 from jaxflow.data.saved.shards.manifest import Shard
 
 Numbers = np.ndarray  # int64
@@ -87,7 +88,7 @@ class Pages(abc.ABC):
         """The pages that these ranges touch, with repeats. They are numbered through all the shards."""
         shift = self._shift[shards]
         first = starts >> shift
-        return spread(self._first_page[shards] + first, ((stops - 1) >> shift) - first + 1)
+        return ranges(self._first_page[shards] + first, ((stops - 1) >> shift) - first + 1)
 
     def _check(self, shard: int, page: int, data: bytes | np.ndarray) -> None:
         if zlib.crc32(data) != self._checksums[page]:  # type: ignore[arg-type]
@@ -223,12 +224,6 @@ def open_pages(folder: Location, shards: Sequence[Shard], buffers: int) -> Pages
     return (_MappedPages if folder.local else _FetchedPages)(shards, files, buffers)
 
 
-def spread(starts: Numbers, counts: Numbers) -> Numbers:
-    """The ranges of `counts[i]` numbers from `starts[i]`, end to end."""
-    ends = np.cumsum(counts)
-    return np.repeat(starts - ends + counts, counts) + np.arange(ends[-1])
-
-
 def _copied(
     sources: list[np.ndarray], cuts: list[int], starts: Numbers, sizes: Numbers, word: int
 ) -> np.ndarray:
@@ -237,10 +232,10 @@ def _copied(
         return sources[0][starts[0] : starts[0] + sizes[0]]
     spans = zip(sources, cuts, cuts[1:], strict=False)
     if sizes.sum() >= _LONG_RANGE * len(sizes):
-        ranges = list(map(slice, starts.tolist(), (starts + sizes).tolist()))
-        pieces = [map(source.data.__getitem__, ranges[first:stop]) for source, first, stop in spans]
+        slices = list(map(slice, starts.tolist(), (starts + sizes).tolist()))
+        pieces = [map(source.data.__getitem__, slices[first:stop]) for source, first, stop in spans]
         return np.frombuffer(b"".join(itertools.chain(*pieces)), np.uint8)
     counts, dtype = sizes // word, np.dtype(f"u{word}")
-    index, ends = spread(starts // word, counts), np.append(0, np.cumsum(counts))[cuts].tolist()
+    index, ends = ranges(starts // word, counts), np.append(0, np.cumsum(counts))[cuts].tolist()
     words = [source.view(dtype)[index[a:b]] for source, a, b in zip(sources, ends, ends[1:], strict=False)]
     return np.concatenate(words).view(np.uint8)

@@ -4,7 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from jaxflow.core.sequences import Sequences, lengths_of, stretches_of
 from jaxflow.core.spec import device_dtype
 from jaxflow.data.saved.shards.fields import Field, Shape
 from jaxflow.data.saved.shards.manifest import Shard
+
+ArrowBatch: TypeAlias = Any
 
 # Where blocks end decides the order of a `block_shuffle`, so it follows from the elements and from no option.
 BLOCK_BYTES, SHARD_BYTES = 2**22, 2**28
@@ -31,6 +33,7 @@ class ShardWriter:
         self._columns = [_ColumnWriter(field) for field in fields]
         self._blocks: list[int] = []
         self._buffers: list[int] = []
+        self._steps: list[list[int]] = [[] for _ in fields]
         self.rows = self._waiting_rows = self._waiting_bytes = 0
         self._pa = import_extra("pyarrow", "tables")
         options = self._pa.ipc.IpcWriteOptions(allow_64bit=True)
@@ -73,23 +76,26 @@ class ShardWriter:
         self._writer.close()
         file.seek(tail)
         ending = file.read()
-        start, items = tail + ending.index(index), [column.items for column in self._columns]
+        start = tail + ending.index(index)
         size, place = tail + len(ending), [start, start + len(index)]
-        return Shard(self._name, size, self._blocks, items, page, tail, place, zlib.crc32(ending))
+        return Shard(self._name, size, self._blocks, self._steps, page, tail, place, zlib.crc32(ending))
 
-    def _batch(self) -> tuple[object, list[np.ndarray]]:
-        """The rows that wait, as a record batch, and its buffers."""
+    def _batch(self) -> tuple[ArrowBatch, list[dict[str, np.ndarray]]]:
+        """The rows that wait, as a record batch, and each field's buffers."""
         buffers = [column.take() for column in self._columns]
         fields = [column.field for column in self._columns]
         arrays = [
             each.arrow_array(self._waiting_rows, own) for each, own in zip(fields, buffers, strict=True)
         ]
         batch = self._pa.RecordBatch.from_arrays(arrays, [field.name for field in fields])
-        return batch, [buffer for own in buffers for buffer in own.values()]
+        return batch, buffers
 
     def _write_block(self) -> None:
-        batch, buffers = self._batch()
+        batch, fields = self._batch()
         self._writer.write_batch(batch)
+        for steps, own in zip(self._steps, fields, strict=True):
+            steps += own["offsets"][-1:].tolist() if "offsets" in own else []
+        buffers = [buffer for own in fields for buffer in own.values()]
         # Arrow ends a batch with its buffers, depth first, each padded to 8 bytes. With no nulls, there are no others.
         ends = np.cumsum([buffer.nbytes + -buffer.nbytes % 8 for buffer in buffers])
         for start, buffer in zip(self._file.tell() - ends[-1] + np.append(0, ends), buffers, strict=False):
@@ -102,7 +108,7 @@ class _ColumnWriter:
     """Copies of one field's rows. It keeps nothing of the blocks that they came in."""
 
     def __init__(self, field: Field) -> None:
-        self.field, self.items = field, 0
+        self.field = field
         self.seen: Shape | None = None
         self._raw = {name: bytearray() for name in field.buffers}  # with sizes in place of offsets
 
@@ -115,7 +121,6 @@ class _ColumnWriter:
         if "shapes" in raw:
             raw["shapes"] += shapes.tobytes()
         for piece in stretches_of(column) if field.shape and is_itemised(column) else [column]:
-            self.items += piece.size
             if field.is_text:
                 texts = [x.encode("utf-8", "surrogatepass") if isinstance(x, str) else x for x in piece.flat]
                 raw["text"] += np.fromiter(map(len, texts), np.int64, len(texts)).tobytes()
