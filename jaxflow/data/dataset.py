@@ -25,6 +25,7 @@ from jaxflow.data.readers import jit
 from jaxflow.data.readers.explain import explain, length_text
 from jaxflow.data.readers.indexed import elements_at
 from jaxflow.data.readers.jit import Carry, Step
+from jaxflow.data.readers.profile import profile
 from jaxflow.data.readers.python import DatasetIterator, count_bare_read, fold_in_python
 from jaxflow.data.readers.sharded import ShardedIterator
 from jaxflow.data.readers.stacked import require_an_end, to_arrays
@@ -178,6 +179,7 @@ class Dataset:
     ) -> "Dataset":
         """The records of a `jf.Source`, or of anything with `__len__` and `__getitem__`, read on the host as needed.
 
+        A stream with `state_dict` and `load_state_dict`, such as Hugging Face's `IterableDataset`, is read in order.
         Pass `element_spec` if their shapes vary, and `num_parallel_calls` if reading is slow and thread-safe.
         `transform` gets each record untouched (a PIL image, a None, nested lists) and returns the element.
         """
@@ -541,6 +543,10 @@ class Dataset:
         A remark marks each stage that makes every process of a distributed run read all the records.
         """
         return explain(self._stage)
+
+    def profile(self, count: int = 1000) -> str:
+        """Read up to `count` elements, and give a table of each stage's time and rate, the slowest, and what to try."""
+        return profile(self._stage, self._settings, integer(count, "profile()'s count", 1))
 
     def to_arrays(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
         """All elements, stacked: JAX arrays for device data, and NumPy arrays or `Ragged` for host data."""

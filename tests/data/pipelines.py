@@ -251,6 +251,27 @@ def words(n):
     return Dataset.from_tensor_slices(["é" * int(n), "x"])
 
 
+class Tape:
+    """A stream of 0 to `size - 1`, turned round by its epoch, that can save its place."""
+
+    def __init__(self, size, read=lambda x: x):
+        self.size, self.read, self.epoch, self.at = size, read, 0, 0
+
+    def __iter__(self):
+        while self.at < self.size:
+            self.at += 1
+            yield self.read((self.at - 1 + self.epoch) % self.size)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 def minibatches(size, **arguments):
     data = sequences(size).shuffle().map(lambda x: {"x": x})
     return jf.MinibatchSource(data, max_sweeps=2).as_dataset(40, **arguments)
@@ -294,6 +315,11 @@ HOST_STREAMS = {
         [counted(5).repeat(), counted(3).map(lambda x: -x).repeat()], seed=2
     ).take(12),
     "host_map": lambda: stream(on_host(9)).host_map(lambda rng, x: x + 10 * rng.integers(99), random=True),
+    "stream source": lambda: Dataset.from_source(Tape(7)).repeat(2).shuffle(3),
+    "stream source mixed": lambda: Dataset.sample_from_datasets(
+        [Dataset.from_source(Tape(9), transform=unless_sevenfold).ignore_errors(), counted(3)],
+        stop_on_empty_dataset=False,
+    ),
     "host_map batches": lambda: (
         on_host(20)
         .shuffle()

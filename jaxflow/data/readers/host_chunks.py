@@ -59,8 +59,23 @@ class HostChunks:
         self._producer = _Producer(self.stage, engine, self.at, self._chunking)
         self._ready: _ReadAhead | None = None
         self._slack = _SLACK_SECONDS
+        self._reached, self._interrupted = self.at, False
 
     def next(self) -> Chunk:
+        if self._interrupted:
+            self.seek(self._reached)
+        try:
+            chunk = self._next()
+        except KeyboardInterrupt:
+            # A notebook keeps the traceback, and with it this reader. Its workers should not live on for that.
+            if self._engine.has_pools:
+                self.close()
+                self._interrupted = True
+            raise
+        self._reached = chunk.end
+        return chunk
+
+    def _next(self) -> Chunk:
         settings, producer = self._settings, self._producer
         if settings.eager or settings.prefetch == 0:
             return producer()

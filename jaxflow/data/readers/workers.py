@@ -2,8 +2,6 @@
 
 import collections
 import logging
-import os
-import statistics
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -15,12 +13,10 @@ from jaxflow.core.pools import ExecutorChoice, Pool, open_pool
 from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.core.workers import Workers, users_code
 from jaxflow.data.options import AUTOTUNE, Settings
+from jaxflow.data.readers.tuner import Tuner
 
 _log = logging.getLogger("jaxflow")
 
-# Below this many seconds a call is cheaper than handing it to a thread.
-_WORTH_A_THREAD = 100e-6
-_MAX_WORKERS = 32
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -34,7 +30,7 @@ class ThreadedEngine(HostEngine):
         )
         self.skipped = 0
         self.waited, self.largest_block = 0.0, 0  # since the chunk began
-        self._tuners: dict[Hashable, _Tuner] = collections.defaultdict(_Tuner)
+        self._tuners: dict[Hashable, Tuner] = collections.defaultdict(Tuner)
         self._pools: dict[tuple[ExecutorChoice, int], Pool] = {}
         self._eager = settings.eager
         self._lock = threading.Lock()
@@ -42,6 +38,21 @@ class ThreadedEngine(HostEngine):
 
     def run_all(
         self, owner: Hashable, work: Callable[[_Item], _Result], items: Sequence[_Item], workers: int
+    ) -> list[_Result]:
+        if workers != AUTOTUNE:
+            return self._run_on(workers, work, items)
+        tuner, results = self._tuners[owner], list[_Result]()
+        while len(results) < len(items):
+            stretch = tuner.plan(len(items) - len(results))
+            wall, cpu = time.perf_counter(), time.thread_time()
+            results += self._run_on(stretch.threads, work, items[len(results) : len(results) + stretch.calls])
+            if stretch.is_timed:
+                tuner.note_times(stretch, time.perf_counter() - wall, time.thread_time() - cpu)
+        tuner.note_block()
+        return results
+
+    def _run_on(
+        self, threads: int, work: Callable[[_Item], _Result], items: Sequence[_Item]
     ) -> list[_Result]:
         results: list[Any] = [None] * len(items)
         jobs = iter(enumerate(items))
@@ -62,12 +73,7 @@ class ThreadedEngine(HostEngine):
                 drain()
 
         with users_code():
-            if workers == AUTOTUNE:
-                tuner = self._tuners[owner]
-                if tuner.is_due():
-                    results[0] = tuner.timed(work, next(jobs)[1])
-                workers = tuner.workers
-            helpers = [self.workers.submit(help_out) for _ in range(min(workers, len(items)) - 1)]
+            helpers = [self.workers.submit(help_out) for _ in range(min(threads, len(items)) - 1)]
             drain()
             for helper in helpers:
                 helper.result()
@@ -90,6 +96,10 @@ class ThreadedEngine(HostEngine):
             pool.close()
         return pool
 
+    @property
+    def has_pools(self) -> bool:
+        return bool(self._pools)
+
     def note_wait(self, seconds: float) -> None:
         self.waited += seconds
 
@@ -106,29 +116,3 @@ class ThreadedEngine(HostEngine):
         if self.skipped > 1 and not self.workers.closed:
             _log.warning("ignore_errors() skipped %d records.", self.skipped)
         self.workers.close()
-
-
-class _Tuner:
-    """How many threads a function can keep busy, judged by calls that run alone, in ever rarer blocks."""
-
-    def __init__(self) -> None:
-        self._blocks = 0
-        self._verdicts: collections.deque[int] = collections.deque(maxlen=3)
-
-    @property
-    def workers(self) -> int:
-        # A median, so that one call that imports or warms a cache decides nothing for long.
-        return statistics.median_low(list(self._verdicts) or [1])
-
-    def is_due(self) -> bool:
-        self._blocks += 1
-        return self._blocks <= 3 or self._blocks.bit_count() == 1
-
-    def timed(self, work: Callable[[_Item], _Result], item: _Item) -> _Result:
-        wall, cpu = time.perf_counter(), time.thread_time()
-        result = work(item)
-        wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        busy = min(max(round(cores * wall / max(cpu, 1e-6)), cores), max(_MAX_WORKERS, cores))
-        self._verdicts.append(1 if wall < _WORTH_A_THREAD else busy)
-        return result

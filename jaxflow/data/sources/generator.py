@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Array, Block, ElementSpec
+from jaxflow.core.aliases import Array, Block, Cursor, ElementSpec
 from jaxflow.core.errors import FatalRecordError, RecordError, StateError, UsageError
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.workers import users_code
@@ -33,21 +33,23 @@ _LABEL = "from_generator()"
 _END = object()
 
 
-class _Pass:
+class Pass:
     """One run of the iterator. It keeps what was only peeked at for whoever really reads it."""
 
-    def __init__(self, make_iterator: MakeIterator) -> None:
-        self._records = self._run(make_iterator)
+    def __init__(self, make_iterator: MakeIterator, label: str, first: int = 0) -> None:
+        self.make_iterator, self._label = make_iterator, label
+        self._records = self._run(make_iterator, label, first)
+        self._is_stuck = False
         self.peeked: list[object] = []
-        self.position = 0
+        self.position = first
 
     @staticmethod
-    def _run(make_iterator: MakeIterator) -> Iterator[object]:
-        count = failures = 0
+    def _run(make_iterator: MakeIterator, label: str, count: int) -> Iterator[object]:
+        failures = 0
         try:
             iterator = iter(make_iterator())
         except Exception as error:
-            yield _fatal(0, error, "")
+            yield _fatal(label, count, error, "")
             return
         while True:
             try:
@@ -58,10 +60,13 @@ class _Pass:
                 failures += 1
                 if failures >= MAX_FAILURES or not _survives(iterator, error):
                     yield _fatal(
-                        count, error, f" as did the {failures - 1} before it" * (failures >= MAX_FAILURES)
+                        label,
+                        count,
+                        error,
+                        f" as did the {failures - 1} before it" * (failures >= MAX_FAILURES),
                     )
                     return
-                record = record_error(_LABEL, f"record {count}", error)
+                record = record_error(label, f"record {count}", error)
             yield record
             count += 1
 
@@ -75,11 +80,25 @@ class _Pass:
     def read(self) -> object:
         record = self.peeked.pop(0) if self.peeked else next(self._records, _END)
         self.position += record is not _END
+        self._is_stuck = record is _END or isinstance(record, FatalRecordError)
         return record
 
     def put_back(self, record: object) -> None:
         self.peeked.insert(0, record)
         self.position -= 1
+
+    def stands_at(self, position: int) -> bool:
+        """Whether the iterator itself has just given the record before `position`."""
+        return self.position == position and not (self.peeked or self._is_stuck)
+
+    def moved_to(self, position: int) -> "Pass":
+        while self.position < position:
+            if self.read() is _END:
+                raise StateError(
+                    f"{self._label} ended after {self.position} records, but the saved state is at record "
+                    f"{position}. To resume, it must yield the same records each time it is read."
+                )
+        return self
 
 
 def _survives(iterator: Iterator[object], error: Exception) -> bool:
@@ -94,9 +113,9 @@ def _survives(iterator: Iterator[object], error: Exception) -> bool:
     return not (loses_buffer or isinstance(iterator, itertools.islice | types.GeneratorType))
 
 
-def _fatal(number: int, error: Exception, also: str) -> FatalRecordError:
+def _fatal(label: str, number: int, error: Exception, also: str) -> FatalRecordError:
     failure = FatalRecordError(
-        f"{_LABEL} failed on record {number}{also}: {type(error).__name__}: {error}\n"
+        f"{label} failed on record {number}{also}: {type(error).__name__}: {error}\n"
         "    Its iterator cannot go on after that, so ignore_errors() would lose every later record. Catch the "
         "error inside the generator, or yield raw records and parse them in host_map()."
     )
@@ -107,24 +126,27 @@ def _fatal(number: int, error: Exception, also: str) -> FatalRecordError:
 class Passes:
     """Starts runs of the iterator. The run that was peeked at goes to the next reader, so nothing is lost."""
 
-    def __init__(self, make_iterator: MakeIterator) -> None:
-        self.make_iterator = make_iterator
-        self._waiting = _Pass(make_iterator)
+    def __init__(self, make_iterator: MakeIterator, label: str) -> None:
+        self.make_iterator, self._label = make_iterator, label
+        self._waiting = Pass(make_iterator, label)
         self._lock = threading.Lock()
 
     def peek(self, position: int) -> object:
         with self._lock:
             return self._waiting.peek(position)
 
-    def claim(self) -> _Pass:
+    def samples(self) -> Iterator[object]:
+        return itertools.takewhile(lambda record: record is not _END, map(self.peek, range(SPEC_TRIES)))
+
+    def claim(self) -> Pass:
         with self._lock:
-            claimed, self._waiting = self._waiting, _Pass(self.make_iterator)
+            claimed, self._waiting = self._waiting, Pass(self.make_iterator, self._label)
         return claimed
 
 
 class _State(NamedTuple):
     position: int
-    run: Scratch  # the `_Pass` that stands there
+    run: Scratch  # the `Pass` that stands there
 
 
 @pytree
@@ -152,17 +174,17 @@ class Generator(HostStream):
     def variant_spec(self, variant: int) -> ElementSpec:
         return self.conformer.spec
 
-    def start(self, context: Context) -> _State:
+    def start(self, context: Context) -> Cursor:
         return _State(0, NOTHING)
 
-    def read(self, context: Context, state: _State, want: int) -> tuple[_State, Block | RecordError | None]:
+    def read(self, context: Context, state: Cursor, want: int) -> tuple[Cursor, Block | RecordError | None]:
         position, run, peeks = int(state[0]), state[1].value, context.engine.peeks
         rows: list[Sequence[Array]] = []
         failure, began = None, time.perf_counter()
         with users_code():
             self.conformer.spec_or_none()
             if not peeks and (run is None or run.position != position):
-                run = self._replayed(position)
+                run = self.resumed(context, state)
             for number in range(position, position + want):
                 if (record := self.passes.peek(number) if peeks else run.read()) is _END:
                     break
@@ -175,20 +197,22 @@ class Generator(HostStream):
                     break
         context.engine.note_wait(time.perf_counter() - began)
         if not rows:
-            return _State(position + (failure is not None), Scratch(run)), failure
+            return self.moved(state, position + (failure is not None), run), failure
         if failure and not peeks:
             run.put_back(failure)
-        return _State(position + len(rows), Scratch(run)), self.conformer.block(rows)
+        return self.moved(state, position + len(rows), run), self.conformer.block(rows)
 
-    def _replayed(self, position: int) -> _Pass:
-        run = self.passes.claim()
-        while run.position < position:
-            if run.read() is _END:
-                raise StateError(
-                    f"{_LABEL} ended after {run.position} records, but the saved state is at record {position}. "
-                    "To resume, make_iterator must yield the same records each time it is called."
-                )
-        return run
+    def resumed(self, context: Context, state: Cursor) -> Pass:
+        """A run that stands where `state` says."""
+        return self.passes.claim().moved_to(int(state[0]))
+
+    def moved(self, state: Cursor, position: int, run: Pass | None) -> Cursor:
+        return _State(position, Scratch(run))
+
+    def advice(self) -> str:
+        return (
+            "A stream has one reader. Have it yield raw records and do the work in host_map(), or save() it."
+        )
 
 
 def from_generator(make_iterator: MakeIterator, element_spec: ElementSpec) -> Stage:
@@ -197,9 +221,5 @@ def from_generator(make_iterator: MakeIterator, element_spec: ElementSpec) -> St
             "from_generator() calls its argument for each pass, so it needs the function, not an iterator.\n"
             "    write:  from_generator(records)  or  from_generator(lambda: records(path))"
         )
-    passes = Passes(make_iterator)
-
-    def samples() -> Iterator[object]:
-        return itertools.takewhile(lambda record: record is not _END, map(passes.peek, range(SPEC_TRIES)))
-
-    return Generator(passes, Conformer(_LABEL, element_spec, samples))
+    passes = Passes(make_iterator, _LABEL)
+    return Generator(passes, Conformer(_LABEL, element_spec, passes.samples))

@@ -22,6 +22,7 @@ from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.traits import Cost, Traits
 from jaxflow.data.sources.arrays import RowSource
 from jaxflow.data.sources.columns import slices_of
+from jaxflow.data.sources.resumable import from_stream, is_resumable
 
 _MEND = "with from_source(..., transform=), which gets each record untouched"
 
@@ -71,6 +72,11 @@ class Records(RowSource):
         engine.note_bytes(block_bytes(block))
         return block
 
+    def advice(self) -> str:
+        if self.transform is not None:
+            return 'Move work from its transform to host_map(..., executor="processes"), or cache() the data.'
+        return "If reading is thread-safe try num_parallel_calls=jf.AUTOTUNE, or cache() the data."
+
     def _read_together(self, rows: list[int]) -> Any:
         """The records, if the source reads batches as PyTorch's and Hugging Face's datasets do."""
         try:
@@ -94,6 +100,8 @@ def from_source(
 ) -> Stage:
     if transform is not None and not callable(transform):
         raise UsageError(f"from_source()'s transform must be a function, not {transform!r}.")
+    if is_resumable(source):
+        return from_stream(source, element_spec, transform, _MEND)
     as_it_is = element_spec is None and transform is None
     if as_it_is and isinstance(source, np.ndarray | jax.Array) and source.dtype != object and source.ndim:
         array = np.asarray(source)

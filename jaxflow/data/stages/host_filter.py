@@ -61,6 +61,9 @@ class HostFilter(Filter):
     def dependencies(self) -> Dependencies:
         return Dependencies("filter", self.function)
 
+    def advice(self) -> str:
+        return self.tested.advice()
+
     def counts(self) -> Stage:
         return self.tested
 

@@ -61,6 +61,15 @@ class Running:
         share = self.batch_size or (0 if self.executor == "threads" else _USUAL_ROWS)
         return RECORD_BYTES * _USUAL_ROWS // max(share * max(self.workers, _LEAST_SHARES), _USUAL_ROWS)
 
+    def advice(self, is_random: bool) -> str:
+        options = {
+            'executor="processes" if it is pure Python': self.executor == "threads",
+            "another num_parallel_calls": self.executor != "threads" or self.workers != AUTOTUNE,
+            "batch_size= if it can take many rows at once": not (self.batch_size or is_random),
+            "cache() or save() to run it only once": not is_random,
+        }
+        return f"Try {', or '.join(option for option, applies in options.items() if applies)}."
+
 
 @pytree
 class HostMap(Numbered):
@@ -212,6 +221,9 @@ class HostMap(Numbered):
         leaves = [] if plural else [column[rows.start] for column in jax.tree.leaves(block)]
         texts = [_SHORT.repr(leaf) for leaf in leaves if isinstance(leaf, str)]
         return f"{name} ({', '.join(texts[:3])})" if texts else name
+
+    def advice(self) -> str:
+        return self.running.advice(is_random=self.draw is not None)
 
     def samples(self) -> Iterator[object]:
         """The function's results, or its errors, on the first elements."""
