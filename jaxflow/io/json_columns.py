@@ -40,7 +40,7 @@ def spec_for(values: list[Json], depth: int = 0) -> ElementSpec:
     has_gaps = bool(kinds.pop(_NULL, 0))
     kind = max(kinds, key=kinds.__getitem__, default=None)
     if kind is dict:
-        objects = [value for value in values if type(value) is dict]
+        objects = [value for value in values if type(value) is dict] + [{}] * has_gaps
         keys = dict.fromkeys(itertools.chain(*objects))
         fields = {key: spec_for([each.get(key) for each in objects], depth + 1) for key in keys}
         return {key: field for key, field in fields.items() if field != {}}

@@ -131,7 +131,15 @@ def test_long_indexing_shows_progress(file_of, monkeypatch, capsys):
 
 def test_types(file_of):
     rows = [
-        {"n": 1, "gap": 2**40, "ok": True, "ids": [1], "grid": [[1, 2]], "meta": {"url": "u"}, "none": {}},
+        {
+            "n": 1,
+            "gap": 2**40,
+            "ok": True,
+            "ids": [1],
+            "grid": [[1, 2]],
+            "meta": {"url": "u", "n": 1},
+            "none": {},
+        },
         {"n": 2.5, "ok": False, "ids": None, "grid": [[3], [4, 5]], "chat": [{"to": "a"}, {}], "hash": 1},
     ]
     data = jf.io.read_jsonl(file_of(lines(rows)))
@@ -140,13 +148,13 @@ def test_types(file_of):
         "ok": jf.Spec((), bool),
         "ids": jf.Spec((None,), "int64"),
         "grid": jf.Spec((None, None), "int64"),
-        "meta": {"url": jf.Spec((), str)},
+        "meta": {"url": jf.Spec((), str), "n": jf.Spec((), "float64")},
         "chat": {"to": jf.Spec((None,), str)},
     }
     first, second = data.as_numpy_iterator()
     assert (first["n"], first["gap"], second["n"]) == (1, 2**40, 2.5) and np.isnan(second["gap"])
     assert [[list(part) for part in row["grid"]] for row in (first, second)] == [[[1, 2]], [[3], [4, 5]]]
-    assert (first["meta"], second["meta"]) == ({"url": "u"}, {"url": ""})
+    assert (first["meta"], second["meta"]["url"]) == ({"url": "u", "n": 1}, "")
     assert (second["ids"].tolist(), second["chat"]["to"].tolist()) == ([], ["a", ""])
 
 

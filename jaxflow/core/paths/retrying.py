@@ -66,10 +66,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
-    statuses = [getattr(error, name, None) for name in ("status", "status_code", "code")]
     if isinstance(response, dict):
-        statuses.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
-    return next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None)
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        names = ("status", "status_code", "code")
+        status = next((getattr(error, name) for name in names if hasattr(error, name)), None)
+    return status if isinstance(status, int) and 400 <= status < 600 else None
 
 
 def _failure(error: BaseException, opening: str) -> UnreachableFileError:
