@@ -1,6 +1,6 @@
 """Every piece of work, by name."""
 
-from bench import files, graphs, in_memory, mixtures, overheads, records, saving, training
+from bench import files, graphs, in_memory, mixtures, overheads, records, saving, shards, training
 
 WORKS = (
     in_memory.WORKS
@@ -10,5 +10,6 @@ WORKS = (
     | overheads.WORKS
     | graphs.WORKS
     | saving.WORKS
+    | shards.WORKS
     | mixtures.WORKS
 )

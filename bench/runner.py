@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import shutil
 import statistics
 import sys
 import tempfile
@@ -83,7 +84,9 @@ class Runner:
 
     def compare(self, name: str, by_scale: dict[float, list[str]]) -> list[dict[str, Any]]:
         """For each scale, the summary of each of its contenders."""
-        if missing := [module for module in WORKS[name].needs if not importlib.util.find_spec(module)]:
+        missing = [module for module in WORKS[name].needs if not importlib.util.find_spec(module)]
+        missing += [program for program in WORKS[name].programs if not shutil.which(program)]
+        if missing:
             skipped = {"skipped": f"{missing[0]} is not installed"}
             return [dict.fromkeys(contenders, skipped) for contenders in by_scale.values()]
         with contextlib.ExitStack() as folders:

@@ -17,6 +17,8 @@ class Contender(NamedTuple):
     environment: tuple[tuple[str, str], ...] = ()
     # The part of the elements that a very slow peer reads. Times are compared per element.
     share: float = 1.0
+    # Measures more of it, given the inputs, once its passes are done.
+    figures: Callable[[Any], dict[str, float]] = lambda inputs: {}
 
 
 class Faster(NamedTuple):
@@ -61,3 +63,4 @@ class Work:
     # The bytes of data that a pass itself loads or puts on the device, which do not count as added memory.
     loads: Callable[[Any], int] = lambda inputs: 0
     needs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()  # that must be on the PATH

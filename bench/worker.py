@@ -81,7 +81,7 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
     if memory := device.memory_stats():
         figures["device peak MB"] = memory["peak_bytes_in_use"] / 1e6
     work.check(inputs, results)
-    return reply(figures)
+    return reply(figures | contender.figures(inputs))
 
 
 if __name__ == "__main__":

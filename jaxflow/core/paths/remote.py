@@ -106,6 +106,9 @@ class Store:
 
         system, path = retried(connect, self._url, "open")
         self._connected = (os.getpid(), system)
+        if isinstance(settings := getattr(self.system, "config_kwargs", None), dict):
+            # s3fs would let ten requests out at a time, however many blocks and footers are waited for.
+            self.system.config_kwargs = {"max_pool_connections": 64} | settings
         return path
 
 
