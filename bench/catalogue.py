@@ -1,10 +1,11 @@
 """Every piece of work, by name."""
 
-from bench import files, graphs, in_memory, mixtures, overheads, records, saving, shards, training
+from bench import files, graphs, in_memory, mixtures, overheads, records, saving, shards, training, workers
 
 WORKS = (
     in_memory.WORKS
     | records.WORKS
+    | workers.WORKS
     | files.WORKS
     | training.WORKS
     | overheads.WORKS

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from bench.work import Bound, Faster
+from bench.work import Adds, Bound, Faster
 
 BY_HAND = "JAX by hand"
 MOST_SLOWDOWN = 1.3
@@ -23,7 +23,7 @@ def median(results: dict[str, Any], contender: str, figure: str) -> float | None
 
 
 def verdicts(
-    targets: Iterable[Faster | Bound], results: dict[str, Any], tenfold: dict[str, Any]
+    targets: Iterable[Faster | Adds | Bound], results: dict[str, Any], tenfold: dict[str, Any]
 ) -> Iterator[Verdict]:
     """`results` and `tenfold` are the runner's, at the usual size and at ten times that."""
     if median(results, "jaxflow", "seconds") is None:
@@ -31,6 +31,8 @@ def verdicts(
     for target in targets:
         if isinstance(target, Faster):
             yield _faster(target, results)
+        elif isinstance(target, Adds):
+            yield _adds(target, results)
         else:
             yield _bound(target, results, "")
             if tenfold and target.figure == "added MB":
@@ -53,6 +55,15 @@ def _faster(target: Faster, results: dict[str, Any]) -> Verdict:
         shown = by_hand if target.times >= 1 else 1 / by_hand
         outcome = f"{'missed' if by_hand < target.times else 'MISSED'}; by hand {shown:.2f}×"
     return Verdict(words, f"{ours if target.times >= 1 else 1 / ours:.2f}×", outcome)
+
+
+def _adds(target: Adds, results: dict[str, Any]) -> Verdict:
+    words = f"under {target.microseconds:g} µs more than {target.peer}"
+    ours, theirs = (median(results, who, "per second") for who in ("jaxflow", target.peer))
+    if not (ours and theirs):
+        return Verdict(words, "", "skipped")
+    added = 1e6 / ours - 1e6 / theirs
+    return Verdict(words, f"{added:.1f} µs", "met" if added < target.microseconds else "MISSED")
 
 
 def _bound(target: Bound, results: dict[str, Any], prefix: str) -> Verdict:

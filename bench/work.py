@@ -36,6 +36,13 @@ def within(times: float, *peers: str) -> Faster:
     return Faster(1 / times, peers)
 
 
+class Adds(NamedTuple):
+    """jaxflow takes less than `microseconds` longer than `peer` for each element."""
+
+    microseconds: float
+    peer: str
+
+
 class Bound(NamedTuple):
     """jaxflow's `figure` lies between `least` and `most`."""
 
@@ -55,7 +62,7 @@ class Work:
     count: Callable[[Any], int]
     check: Callable[[Any, list[Any]], None]
     contenders: dict[str, Contender]
-    targets: list[Faster | Bound] = field(default_factory=list)
+    targets: list[Faster | Adds | Bound] = field(default_factory=list)
     # Whether only a process's first pass is of interest, compilation included.
     cold: bool = False
     # Whether it also runs at ten times the size.

@@ -1,5 +1,6 @@
 """Between elements and blocks (see `columns`) on the host."""
 
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from jaxflow.core.spec import is_numeric
 
 # A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
 _TOO_LARGE_TO_COPY = 2**24
+# Several times as quick as sys.getsizeof.
+_size_of = operator.methodcaller("__sizeof__")
 _LEAVES = (str, bytes, np.generic, np.ndarray)
 
 
@@ -36,7 +39,7 @@ def block_bytes(block: Any) -> int:
             total += column.nbytes if column.strides[0] else column[:1].nbytes
         elif column.size:
             items = column.flat[:: 1 if column.size <= 256 else column.size // 64].tolist()
-            sizes = map(sys.getsizeof if isinstance(items[0], str | bytes) else _item_bytes, items)
+            sizes = map(_size_of if isinstance(items[0], str | bytes) else _item_bytes, items)
             total += sum(sizes) * column.size // len(items)
     return total
 
@@ -50,7 +53,9 @@ def column_of(items: Sequence[Any] | np.ndarray) -> np.ndarray:
     first = items[0]
     if isinstance(first, np.ndarray | np.generic) and not isinstance(first, str | bytes):
         kind, shape = type(first), first.shape
-        if all(type(item) is kind and item.shape == shape for item in items):
+        if set(map(type, items)) == {kind} and (
+            isinstance(first, np.generic) or all(item.shape == shape for item in items)
+        ):
             return np.array(items, dtype=object if first.dtype == object else None)
     return object_array(items)
 

@@ -89,12 +89,17 @@ class PlainFunction:
     def _by_rows(self, block: Block, keys: Keys, goes_on: bool, run_all: RunAll) -> list[Part]:
         elements, checked = elements_of(block), self.conformer.checked
         holds_arrays = any(isinstance(column[0], np.ndarray) for column in jax.tree.leaves(block))
+        # A small record, such as a line of JSON, costs little more than the calls on the way to its function.
+        is_direct = not (holds_arrays or keys or self.decides or isinstance(block, Masked | tuple))
 
         def compute(row: int) -> Sequence[Array] | Failure:
             try:
-                result = self._on_element(
-                    own_copy(elements[row]) if holds_arrays else elements[row], keys, row
-                )
+                if is_direct:
+                    result = self.function(elements[row])
+                else:
+                    result = self._on_element(
+                        own_copy(elements[row]) if holds_arrays else elements[row], keys, row
+                    )
             except WorkError:
                 raise
             except Exception as error:

@@ -1,5 +1,6 @@
 """Going through many of a stage's elements, in pieces that fit the memory budget."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -83,6 +84,15 @@ def fetch_apart(
     yield from whole
     for row in range(0 if whole else count):
         yield from fetch_apart(fetch_block, take_rows(addresses, slice(row, row + 1)), 1, errors)
+
+
+def parts_of(
+    stage: Stage, engine: HostEngine, addresses: Address, count: int, errors: tuple[type[Error], ...]
+) -> Iterator[Block | Error]:
+    """`fetch_apart` on a stage. One that can go on past a record that fails has a method of that name for it."""
+    if hasattr(stage, "fetch_apart"):
+        return stage.fetch_apart(engine, addresses, count, errors)
+    return fetch_apart(functools.partial(stage.fetch_block, engine), addresses, count, errors)
 
 
 def first_addresses(stage: Stage, count: int) -> tuple[HostEngine, Address, int]:

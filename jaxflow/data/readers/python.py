@@ -292,7 +292,9 @@ def _group_mover(stage: Stage) -> Callable[[Block], list[Element]]:
 
 def _host_elements(block: Block) -> list[Element]:
     def real(column: np.ndarray) -> np.ndarray:
-        return object_array(own_leaf(to_numpy(row)) for row in column) if is_itemised(column) else column
+        if not is_itemised(column) or (type(column) is np.ndarray and set(map(type, column)) <= {str, bytes}):
+            return column
+        return object_array(own_leaf(to_numpy(row)) for row in column)
 
     return elements_of(jax.tree.map(real, block))
 

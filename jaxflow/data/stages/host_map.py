@@ -1,7 +1,6 @@
 """`host_map`: plain Python on each element or batch, on threads, processes or an executor."""
 
 import dataclasses
-import functools
 import itertools
 import reprlib
 from collections.abc import Callable, Iterator
@@ -27,7 +26,7 @@ from jaxflow.data.functions.traced import label_of
 from jaxflow.data.options import AUTOTUNE, worker_count
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
-from jaxflow.data.protocol.pulling import fetch_apart
+from jaxflow.data.protocol.pulling import parts_of
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, first_cursor, pull, walk
 from jaxflow.data.protocol.traits import Cost, Traits
@@ -121,7 +120,7 @@ class HostMap(Numbered):
     def fetch_apart(
         self, engine: HostEngine, addresses: Address, count: int, errors: tuple[type[Error], ...]
     ) -> Iterator[Block | Error]:
-        """What the function `fetch_apart` gives, without computing the good records again for each bad one."""
+        """Blocks and errors in order, without computing the good records again for each bad one."""
         for its, part in self.inputs_apart(engine, addresses, count, errors):
             yield from [part] if isinstance(part, Error) else self.applied(engine, its, part, goes_on=True)
 
@@ -129,10 +128,7 @@ class HostMap(Numbered):
         self, engine: HostEngine, addresses: Address, count: int, errors: tuple[type[Error], ...]
     ) -> Iterator[tuple[Address, Block | Error]]:
         """The input at `count` addresses, as runs of good records and single errors, each with its addresses."""
-        parts, start = (
-            fetch_apart(functools.partial(self.parent.fetch_block, engine), addresses[0], count, errors),
-            0,
-        )
+        parts, start = parts_of(self.parent, engine, addresses[0], count, errors), 0
         for failed, run in itertools.groupby(parts, lambda part: isinstance(part, Error)):
             for part in run if failed else [join(list(run))]:
                 stop = start + (1 if failed else block_size(part))

@@ -1,12 +1,10 @@
 """`ignore_errors`: leave out the records that cannot be read."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from jaxflow.core.aliases import Address, Block, Cursor
+from jaxflow.core.aliases import Block, Cursor
 from jaxflow.core.blocks import join
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError, Error, FatalRecordError, FileError, FormatError, RecordError
@@ -14,7 +12,7 @@ from jaxflow.core.pytree import pytree
 from jaxflow.data.functions.records import MAX_FAILURES
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.host_stream import Context, HostStream
-from jaxflow.data.protocol.pulling import fetch_apart
+from jaxflow.data.protocol.pulling import parts_of
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, Unary, pull, rebuilt
 from jaxflow.data.protocol.traits import Traits
@@ -48,7 +46,7 @@ class IgnoreErrors(HostStream, Unary):
         blocks: list[Block] = []
         while got == want and not blocks:
             state, addresses, got = pull(self.parent, engine, context.key, state, want, want)
-            for part in self._apart(engine, addresses, int(got)):
+            for part in parts_of(self.parent, engine, addresses, int(got), SKIPPABLE):
                 if not isinstance(part, Error):
                     blocks.append(part)
                     continue
@@ -59,12 +57,6 @@ class IgnoreErrors(HostStream, Unary):
                         f"ignore_errors() skipped {failures} records in a row. The last: {part}"
                     ) from part
         return state, join(blocks) if blocks else None
-
-    def _apart(self, engine: HostEngine, addresses: Address, count: int) -> Iterator[Block | Error]:
-        """A stage that can go on past a record that fails has a method `fetch_apart` for it."""
-        if hasattr(self.parent, "fetch_apart"):
-            return self.parent.fetch_apart(engine, addresses, count, SKIPPABLE)
-        return fetch_apart(functools.partial(self.parent.fetch_block, engine), addresses, count, SKIPPABLE)
 
 
 def skip(engine: HostEngine, error: Error) -> None:
