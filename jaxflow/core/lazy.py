@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxflow.core.aliases import Block
+from jaxflow.core.aliases import Block, ElementSpec
 from jaxflow.core.blocks import block_bytes, merge_rows, take_rows
 from jaxflow.core.columns import Column
 from jaxflow.core.sequences import Sequences, lengths_of, stretches_of
@@ -48,6 +48,10 @@ class LazyColumn(Column):
         """
         return Loaded.of(self.read_block(rows))
 
+    def without(self, leaves: set[int]) -> Column:
+        """This column, free to give `blanks` for some leaves of its spec. Override this if that saves work."""
+        return _Blank(self) if len(leaves) == len(jax.tree.leaves(self.spec)) else self
+
     @functools.cached_property
     def edges(self) -> np.ndarray:
         """The first row of each block that has rows, and then the length."""
@@ -67,6 +71,24 @@ class LazyColumn(Column):
         return merged([(group, self.read_block(rows[group])) for group in self.by_block(rows)])
 
 
+class _Blank(Column):
+    def __init__(self, column: Column) -> None:
+        self._column = column
+
+    @property
+    def spec(self) -> ElementSpec:
+        return self._column.spec
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def read(self, rows: np.ndarray) -> Block:
+        return jax.tree.map(lambda spec: blanks(spec, len(rows)), self.spec)
+
+    def fingerprint(self) -> str:
+        return self._column.fingerprint()
+
+
 def edges_of(counts: Sequence[int] | np.ndarray) -> np.ndarray:
     """Where blocks of these sizes start, and where the last ends. Empty ones are left out."""
     return np.unique(np.append(0, np.cumsum(counts, dtype=np.int64)))
@@ -76,6 +98,13 @@ def no_rows(spec: Spec) -> np.ndarray:
     return np.zeros(
         [0, *(size or 0 for size in spec.shape)], object if spec.dtype.kind in "US" else spec.dtype
     )
+
+
+def blanks(spec: Spec, count: int) -> np.ndarray:
+    """Rows of zeros or of empty text, all one in memory."""
+    empty = no_rows(spec)
+    row = np.zeros(empty.shape[1:], spec.dtype).astype(empty.dtype)
+    return np.broadcast_to(row, (count, *row.shape))
 
 
 def merged(parts: Sequence[tuple[np.ndarray, Block]]) -> Block:

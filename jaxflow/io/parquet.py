@@ -1,5 +1,6 @@
 """Parquet tables: many files as one."""
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -13,7 +14,7 @@ from jaxflow.core.aliases import Block
 from jaxflow.core.columns import Column
 from jaxflow.core.errors import ArgumentError, DataError, FormatError, UsageError
 from jaxflow.core.extras import import_extra
-from jaxflow.core.lazy import LazyColumn, Loaded
+from jaxflow.core.lazy import LazyColumn, Loaded, blanks
 from jaxflow.core.memory import memory_limit
 from jaxflow.core.paths import File, Paths, StorageOptions, in_parallel
 from jaxflow.core.spec import RaggedSpec, Spec
@@ -210,6 +211,7 @@ class _RowGroups(LazyColumn):
             or spec_of_type(pa.float64() if name in table.with_gaps else kind, table.place(name))
             for name, kind in table.types.items()
         }
+        self._names = list(self._spec)  # those that are read
         self.blocks = table.blocks
         self._starts = np.append(0, np.cumsum(self.blocks))
         self._first_groups = np.cumsum([0, *(len(shard.parquet.counts) for shard in table.shards)])
@@ -228,6 +230,11 @@ class _RowGroups(LazyColumn):
             values = {name: key.as_py() for name, key in keys.items()}
             digest.update(ascii((parquet.file.stamp, parquet.checksum, values, names)).encode())
         return digest.hexdigest()
+
+    def without(self, leaves: set[int]) -> Column:
+        narrower = copy.copy(self)
+        narrower._names = [name for leaf, name in enumerate(sorted(self._spec)) if leaf not in leaves]
+        return narrower
 
     def read_block(self, rows: np.ndarray) -> Block:
         shard, arrays, start = self._row_group(rows[0])
@@ -251,14 +258,15 @@ class _RowGroups(LazyColumn):
         block = int(np.searchsorted(self._starts, row, side="right")) - 1
         number = int(np.searchsorted(self._first_groups, block, side="right")) - 1
         shard = table.shards[number]
-        arrays = table.arrays(shard, [block - int(self._first_groups[number])], list(self._spec))
+        arrays = table.arrays(shard, [block - int(self._first_groups[number])], self._names)
         joined = {
             name: each[0] if len(each) == 1 else pa.concat_arrays(each) for name, each in arrays.items()
         }
         return shard, joined, int(self._starts[block])
 
     def _block(self, shard: _Shard, arrays: dict[str, ArrowArray], rows: np.ndarray) -> Block:
-        block, every = {}, np.arange(len(rows))
+        block = {name: blanks(spec, len(rows)) for name, spec in self._spec.items() if name not in arrays}
+        every = np.arange(len(rows))
         for name, array in arrays.items():
             place = self._table.place(name, shard)
             with damage_in(place, DamagedRowsError):  # such as text that is not UTF-8

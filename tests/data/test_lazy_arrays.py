@@ -42,6 +42,15 @@ def test_each_chunk_is_read_once(chunks, order):
     assert sorted(array.asked) == [(0, 50), (50, 100), (100, 115)]
 
 
+def test_an_array_that_a_map_drops_is_not_read():
+    used, dropped = Slices((10, 2)), Slices((50, 2))
+    rows = Dataset.from_tensor_slices(dropped, used, lazy=True).block_shuffle(60)
+    expected = [second for _, second in listed(rows)]
+    dropped.asked.clear()
+    assert listed(rows.map(lambda _, second: second)) == expected
+    assert not dropped.asked
+
+
 def test_numpy_stays_on_the_host_with_its_64_bits():
     dataset = Dataset.from_tensor_slices(np.array([2**40, 1]), [0.5, 1.5], lazy=True)
     assert listed(dataset) == [(2**40, 0.5), (1, 1.5)]

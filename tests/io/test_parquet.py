@@ -252,3 +252,18 @@ def test_a_bucket_is_read_once_through_faults(tmp_path, bucket):
 def test_lazy_parquet_keeps_the_contract(tmp_path):
     write(tmp_path, numbered(0, 5), numbered(5, 12))
     jf.testing.check_dataset(read_parquet(tmp_path, lazy=True).block_shuffle(4).batch(5))
+
+
+@pytest.mark.parametrize("order", [lambda d: d, lambda d: d.block_shuffle(600).repeat(2).batch(64)])
+def test_a_column_that_a_map_drops_is_not_fetched(tmp_path, fetched, order):
+    table = numbered(0, 2000) | {"tokens": [[7] * 9] * 2000, "when": np.arange(2000).astype("M8[ms]")}
+    write(tmp_path, table, row_group_size=250, compression="none")
+    lazy, loaded = (order(read_parquet(tmp_path, lazy=each)) for each in (True, False))
+    expected = columns(loaded.map(lambda row: {"id": row["id"] + 1}))
+    dropping = lazy.map(lambda row: {"id": row["id"] + 1})
+    for dataset, reads_text in (dropping, False), (dropping.ignore_errors(), True):
+        fetched.clear()
+        assert columns(dataset) == expected
+        assert (sum(stop - start for start, stop in fetched) > 100_000) == reads_text
+    first, second = (columns(each.map(lambda row: {"text": row["text"]})) for each in (lazy, loaded))
+    assert first == second

@@ -40,7 +40,7 @@ def stored_blocks(stage: Stage) -> StoredBlocks:
         return stage.stored_blocks()
     if keeps_positions(stage):
         return stored_blocks(stage.inputs[0])
-    return StoredBlocks() if stage.inputs else _of([column for _, column in stage.dependencies.columns])
+    return StoredBlocks() if stage.inputs else blocks_of([column for _, column in stage.dependencies.columns])
 
 
 def keeps_positions(stage: Stage) -> bool:
@@ -49,7 +49,7 @@ def keeps_positions(stage: Stage) -> bool:
     return getattr(stage, "keeps_positions", kind.locate is Unary.locate and kind.advance is Unary.advance)
 
 
-def _of(columns: list[Column]) -> StoredBlocks:
+def blocks_of(columns: list[Column]) -> StoredBlocks:
     """Where columns are cut differently, the blocks are those of the one whose rows are largest."""
     lazy = tuple(column for column in columns if isinstance(column, LazyColumn) and column.loads_ahead)
     stored = sorted(

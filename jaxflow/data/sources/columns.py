@@ -1,5 +1,6 @@
 """`from_tensor_slices` and `from_tensors`: arrays go to the device if they all can, and else stay as columns."""
 
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -11,12 +12,14 @@ from jaxflow.core.columns import ArrayColumn, Column, mapped_file, object_array
 from jaxflow.core.device import to_device
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError
+from jaxflow.core.lazy import LazyColumn
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import device_dtype, field_name, is_numeric
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import check_length
 from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stored_blocks import StoredBlocks, blocks_of
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.sources.arrays import Constant, RowSource, Slices
 from jaxflow.data.sources.lazy_arrays import is_sliceable, lazy_column
@@ -25,6 +28,7 @@ from jaxflow.data.sources.lazy_arrays import is_sliceable, lazy_column
 @pytree
 class Columns(RowSource):
     columns: Element = static()  # a pytree of `Column`
+    unused: frozenset[int] = static(default=frozenset())  # leaves of the element that no later stage looks at
 
     name = "from_tensor_slices"
     traits = Traits.of([], "host columns (a memory map, a file, strings or a Ragged)")
@@ -45,8 +49,25 @@ class Columns(RowSource):
             *[(each, i) for each in columns for i in range(len(jax.tree.leaves(each.spec)))][leaf]
         )
 
+    @cached_property
+    def _needed(self) -> Element:
+        """The columns, with blanks in place of what is lazy and unused."""
+        (columns, structure), needed, start = jax.tree.flatten(self.columns), [], 0
+        for column in columns:
+            count = len(jax.tree.leaves(column.spec))
+            own = {leaf - start for leaf in self.unused if start <= leaf < start + count}
+            needed.append(column.without(own) if own and isinstance(column, LazyColumn) else column)
+            start += count
+        return structure.unflatten(needed)
+
+    def stored_blocks(self) -> StoredBlocks:
+        edges = blocks_of(jax.tree.leaves(self.columns)).edges
+        return blocks_of(jax.tree.leaves(self._needed))._replace(edges=edges)
+
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        block = jax.tree.map(lambda column: engine.read(column, addresses), self.columns)
+        # The few rows by which a checkpoint knows its data are read whole, by an engine that keeps no blocks.
+        columns = self._needed if self.unused and engine.blocks else self.columns
+        block = jax.tree.map(lambda column: engine.read(column, addresses), columns)
         if self.cost.is_guess:
             engine.note_bytes(block_bytes(block))
         return block

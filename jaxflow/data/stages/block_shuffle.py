@@ -190,7 +190,7 @@ class LoadingBlockShuffle(BlockShuffle):
             return self._stored.rows(np.sort(line.rows_at(places)))
 
         first, last, final = (line.slot_at(np.array([low, high - 1, end - 1])) // step).tolist()
-        depth = max(slots_to_a_window // step + 1, *(column.most_loads for column in self._stored.columns))
+        depth = max([slots_to_a_window // step + 1, *(column.most_loads for column in self._stored.columns)])
         along, scale = windows.starts + windows.offsets, line.count / step / self.extent.length
         route = Route(self, lane, own, final + 1, depth, stored)
         engine.blocks.follow(

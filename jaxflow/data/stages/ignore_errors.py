@@ -16,6 +16,7 @@ from jaxflow.data.protocol.pulling import parts_of
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, Unary, pull, rebuilt
 from jaxflow.data.protocol.traits import Traits
+from jaxflow.data.stages.unused_fields import with_all_fields
 
 SKIPPABLE = (RecordError, FormatError, FileError)
 
@@ -80,4 +81,4 @@ def ignoring_errors(stage: Stage) -> Stage:
             changes["parent"] = IgnoreErrors(upstream.parent)
         return dataclasses.replace(upstream, **changes)
 
-    return IgnoreErrors(rebuilt(stage, spare)) if stage.traits.host_reason else stage
+    return IgnoreErrors(rebuilt(with_all_fields(stage), spare)) if stage.traits.host_reason else stage

@@ -28,6 +28,7 @@ from jaxflow.data.protocol.stage import Stage, Unary, name_only, usual_spec
 from jaxflow.data.protocol.traits import Cost, Traits
 from jaxflow.data.stages.enumerate import Numbered
 from jaxflow.data.stages.repeat import in_each_pass
+from jaxflow.data.stages.unused_fields import narrowed_for
 
 _SMALL_BYTES = 2**16
 
@@ -172,5 +173,6 @@ def mapped(
     name = "random_map" if draw else "map"
     function = UserFunction.add(map_func, name, stage, as_element, eager=settings.eager, keyed=bool(draw))
     return in_each_pass(
-        stage, lambda parent: RandomMap(parent, function, draw) if draw else Map(parent, function)
+        narrowed_for(function, stage),
+        lambda parent: RandomMap(parent, function, draw) if draw else Map(parent, function),
     )
