@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxflow.core.sequences import Offsets, Sequences, ranges
+from jaxflow.core.sequences import Offsets, Sequences, lengths_of, ranges
 
 _ROW_BITS = 32
+_WINDOWS = (64, 8, 1)
 
 
 class Plan(NamedTuple):
@@ -106,24 +107,61 @@ def gaps(plan: Plan, size: int) -> np.ndarray:
 
 def filled(plan: Plan, after: np.ndarray, column: np.ndarray | Sequences) -> np.ndarray:
     """The rows of one field, whose sequences are in `column`, with `after` zeros behind each piece."""
-    if isinstance(column, Sequences):
-        starts = column.starts[plan.sequences] + plan.starts
-        stops = starts + plan.lengths
-        # Pieces that lie side by side are copied as one.
-        is_last = np.append(starts[1:] != stops[:-1], True) | (after > 0)
-        pieces = list(Sequences(column.values, starts[np.roll(is_last, 1)], stops[is_last]))
-        after = after[is_last]
+    if isinstance(column, Sequences) and _is_plain(column.values):
+        spans = plan.lengths + after
+        steps = np.empty((spans.sum(), *column.values.shape[1:]), column.values.dtype)
+        begins = np.cumsum(spans) - spans
+        _copy(column.values, column.starts[plan.sequences] + plan.starts, steps, begins, plan.lengths)
+        steps[ranges(begins + plan.lengths, after)] = 0
     else:
-        whole = list(map(np.asarray, column))  # A sparse row only becomes an array here.
-        spans = zip(*(each.tolist() for each in plan[:3]), strict=True)
-        pieces = [whole[index][start : start + length] for index, start, length in spans]
-    if after.any():
-        zeros = np.zeros((after.max(), *pieces[0].shape[1:]), pieces[0].dtype)
-        pieces, unpadded = [], pieces
-        for piece, gap in zip(unpadded, after.tolist(), strict=True):
-            pieces += (piece, zeros[:gap]) if gap else (piece,)
-    steps = np.concatenate(pieces)
+        steps = np.concatenate(_pieces(plan, after, column))
     return steps.reshape(plan.row_count, len(steps) // plan.row_count, *steps.shape[1:])
+
+
+def _pieces(plan: Plan, after: np.ndarray, column: np.ndarray | Sequences) -> list[np.ndarray]:
+    whole = list(map(np.asarray, column))  # A sparse row only becomes an array here.
+    pieces = list(map(whole.__getitem__, plan.sequences.tolist()))
+    for at in np.flatnonzero(plan.lengths < lengths_of(pieces)).tolist():
+        pieces[at] = pieces[at][plan.starts[at] :][: plan.lengths[at]]
+    zeros = np.zeros((after.max(), *pieces[0].shape[1:]), pieces[0].dtype)
+    padded, first, stops = [], 0, np.flatnonzero(after) + 1
+    for stop, gap in zip(stops.tolist(), after[stops - 1].tolist(), strict=True):
+        padded += pieces[first:stop]
+        padded.append(zeros[:gap])
+        first = stop
+    return padded + pieces[first:]
+
+
+def _is_plain(values: np.ndarray) -> bool:
+    return (
+        values.dtype.kind in "biuf"
+        and values.dtype.isnative
+        and values.flags.c_contiguous
+        and values.size > 0
+    )
+
+
+def _copy(
+    source: np.ndarray, starts: np.ndarray, target: np.ndarray, begins: np.ndarray, lengths: np.ndarray
+) -> None:
+    """Copies pieces in half the time that slicing each takes, by indexing windows of many steps.
+
+    A piece's last window ends where the piece does, and so may overlap the one before it.
+    """
+    for width in _WINDOWS:
+        if not (fits := lengths >= width).any():
+            continue
+        counts = -(-lengths[fits] // width)
+        within = np.minimum(ranges(0 * counts, counts) * width, (lengths[fits] - width).repeat(counts))
+        taken = _windows(source, width)[starts[fits].repeat(counts) + within]
+        _windows(target, width)[begins[fits].repeat(counts) + within] = taken
+        starts, begins, lengths = starts[~fits], begins[~fits], lengths[~fits]
+
+
+def _windows(steps: np.ndarray, width: int) -> np.ndarray:
+    """A view in which item `i` is the bytes of `steps[i : i + width]`."""
+    step = steps[:1].nbytes
+    return np.ndarray(len(steps) - width + 1, f"V{width * step}", steps, strides=(step,))
 
 
 def segments_and_positions(plan: Plan, after: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -95,6 +95,18 @@ def test_planned_indexed_and_streamed_rows_are_those_made_by_hand(arguments, by_
 
 
 @ways
+def test_long_sequences_of_vectors_are_copied_whole(arguments, by_hand):
+    sequences = documents(9, 40, 300)
+    pairs = [np.array([each, each], np.int16).T * [1, -1] for each in sequences]
+    rows = ragged(pairs).pack(250, **arguments).to_arrays()["tokens"]
+    assert (
+        rows[..., 0].tolist()
+        == (-rows[..., 1]).tolist()
+        == [row["tokens"] for row in by_hand(sequences, 250)]
+    )
+
+
+@ways
 def test_slices_chosen_rows_and_other_fields_are_planned_too(arguments, by_hand):
     sequences, others = documents(5, 40, 9), documents(6, 40, 9)
     both = Dataset.from_tensor_slices({"a": jf.Ragged.from_list(others), "b": jf.Ragged.from_list(sequences)})
@@ -208,9 +220,10 @@ def test_no_target_crosses_a_segment_or_counts_padding():
 def test_attention_under_the_mask_is_that_of_each_sequence_alone():
     segments = np.array([[1, 1, 1, 2, 2, 0, 0]])
     x = np.random.default_rng(0).normal(size=(1, 7, 1, 4)).astype(np.float32)
-    packed = jax.nn.dot_product_attention(x, x, x, mask=jf.text.causal_mask(segments)[:, None])
+    attend = jax.jit(jax.nn.dot_product_attention, static_argnames="is_causal")
+    packed = attend(x, x, x, mask=jf.text.causal_mask(segments)[:, None])
     for span in [slice(3), slice(3, 5)]:
-        alone = jax.nn.dot_product_attention(*[x[:, span]] * 3, is_causal=True)
+        alone = attend(*[x[:, span]] * 3, is_causal=True)
         np.testing.assert_allclose(packed[:, span], alone, atol=1e-5)
 
 

@@ -4,6 +4,7 @@ Rows are first planned from the sequences' lengths (`core/packing.py`). Where th
 reading, nothing is read until a row is fetched, so that each process reads only what is in its own rows.
 """
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -189,21 +190,26 @@ class Pack(HostStream, Unary):
         return self.rule.rows(plan, taken.held)
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        # Rows from a restored buffer have been read already.
-        places: dict[BufferedBlock | None, list[np.ndarray]] = {}
-        everywhere = np.arange(len(addresses.rows))
-        for block, span in addresses.runs() if self._measure else [(None, slice(None))]:
-            places.setdefault(block if isinstance(block, _Unread) else None, []).append(everywhere[span])
-        if list(places) == [None]:
+        if not self._measure:
             return gather(self, addresses)
-        ready = [np.concatenate(each) for each in [places.pop(None, None)] if each]
-        parts = [(rows, gather(self, take_rows(addresses, rows))) for rows in ready]
-        where = {block: np.concatenate(each) for block, each in places.items()}
-        read = self.read_planned(engine, [(block, addresses.rows[rows]) for block, rows in where.items()])
-        order = np.concatenate(list(where.values()))
-        if not parts and (np.diff(order) < 0).any():
-            return take_rows(read, np.argsort(order))
-        return merge_rows([*parts, (order, read)])
+        (block, _), *others = runs = addresses.runs()
+        if (
+            isinstance(block, _Unread)
+            and not others
+            and np.array_equal(addresses.rows, np.arange(len(block)))
+        ):
+            return self.rule.rows(block.plan, self.parent.fetch_block(engine, block.addresses))
+        places: dict[_Unread | None, list[int]] = collections.defaultdict(list)
+        for block, span in runs:
+            places[block if isinstance(block, _Unread) else None] += range(span.start, span.stop)
+        parts = []
+        if restored := places.pop(None, None):  # These were read when their buffer was saved.
+            parts.append((np.array(restored), gather(self, take_rows(addresses, restored))))
+        if unread := [(block, addresses.rows[rows]) for block, rows in places.items() if block is not None]:
+            parts.append((np.concatenate(list(places.values())), self.read_planned(engine, unread)))
+        if len(parts) == 1 and (np.diff(parts[0][0]) < 0).any():
+            return take_rows(parts[0][1], np.argsort(parts[0][0]))
+        return merge_rows(parts)
 
     def read_planned(self, engine: HostEngine, parts: Sequence[tuple[_Unread, np.ndarray]]) -> Block:
         """Some rows of each of these blocks, end to end. A sequence that is in several of them is read once."""
