@@ -27,15 +27,16 @@ def without_gaps(batch: Batch, has_targets: bool) -> Batch:
     counts = _counting_rows(factors, count_rows(data))
     if counts is None:
         return batch
-    # On a mesh, argmax and plain indexing would each gather the batch.
-    rows = len(counts)
-    first = rows - jnp.where(counts, rows - jnp.arange(rows, dtype=np.int32), 1).max(keepdims=True)
+    # On a mesh, argmax and indexing would each gather the batch.
+    rank = jnp.where(counts, jnp.arange(len(counts), 0, -1, dtype=np.int32), 0)
+    is_first = counts & (rank == rank.max())
 
     def fill(leaf: Array) -> Array:
         if leaf.shape[:1] != counts.shape or not jnp.issubdtype(leaf.dtype, jnp.inexact):
             return leaf
         # A real row is in the model's domain, as zeros may not be.
-        real = jnp.nan_to_num(jnp.take(leaf, first, axis=0, mode="clip"), posinf=0, neginf=0)
+        real = jnp.where(align(is_first, leaf.shape, "a batch"), leaf, 0).sum(0, keepdims=True)
+        real = jnp.nan_to_num(real, posinf=0, neginf=0)
         return jnp.where(align(counts, leaf.shape, "a batch") | jnp.isfinite(leaf), leaf, real)
 
     data = (*jax.tree.map(fill, data[:2]), *data[2:]) if has_targets else jax.tree.map(fill, data)
