@@ -6,6 +6,8 @@ import numpy as np
 import optax
 
 import jaxflow as jf
+from jaxflow.data.readers import placing
+from jaxflow.train.run.program import StepProgram
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
@@ -119,3 +121,10 @@ class CrashAt(jf.callbacks.Callback):
     def on_train_batch_end(self, batch, logs):
         if self.step == self.at:
             raise Crash
+
+
+def plan_for_a_gpu(monkeypatch):
+    """From here on, runs on the CPU cut their chunks and dispatches as on a GPU."""
+    plan = StepProgram.plan
+    monkeypatch.setattr(StepProgram, "plan", lambda *given: plan(*given[:-1], "gpu"))
+    monkeypatch.setattr(placing, "platform_of", lambda place: "gpu")

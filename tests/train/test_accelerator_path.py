@@ -10,8 +10,9 @@ import jaxflow as jf
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import fold, run_key
 from jaxflow.core.permutation import permute
+from jaxflow.data.readers.chunks import DeviceChunks
 from jaxflow.train.run import program
-from jaxflow.train.run.placement import Placement
+from jaxflow.train.run.stepper import Stepper
 from tests.train.cases import (
     Crash,
     CrashAt,
@@ -23,6 +24,7 @@ from tests.train.cases import (
     noisy_model,
     nothing_seen,
     plain_loop,
+    plan_for_a_gpu,
     record,
     seen,
     shuffled,
@@ -38,7 +40,7 @@ def other_branches(monkeypatch):
 @pytest.fixture(params=["short steps", "long steps"])
 def accelerator(request, monkeypatch, other_branches):
     """Runs are planned as for a GPU: in counted loops, or with steps so long that each is a dispatch."""
-    monkeypatch.setattr(Placement, "platform", "gpu")
+    plan_for_a_gpu(monkeypatch)
     if request.param == "long steps":
         monkeypatch.setattr(program, "ACCELERATOR_FLOPS", 2e4)
     return request.param
@@ -113,6 +115,39 @@ def test_loop_sees_each_row_once_and_in_order(accelerator):
     data = jf.Dataset.range(299).shuffle().batch(2)
     run = jf.loop(record, nothing_seen(299), data, seed=3, verbose=0)
     assert seen(run) == np.concatenate(list(data.as_numpy_iterator(seed=3))).tolist()
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """What the host asks of the device, in order. A wait is for the totals after so many steps."""
+    log = []
+
+    def note(owner, method, event):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *given: (log.append(event(*given)), original(*given))[1])
+
+    note(DeviceChunks, "_dispatch", lambda *given: ("search", 0))
+    note(Stepper, "_dispatch", lambda stepper, plan, segment, totals: ("steps", segment.stop - segment.start))
+    note(Stepper, "_inspect", lambda stepper, totals: ("wait", int(totals.steps)))
+    return log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accelerator", ["short steps"], indirect=True)
+def test_a_filtered_pass_is_searched_at_its_start_and_the_queue_never_drains(accelerator, events, tmp_path):
+    data = jf.Dataset.range(3000).shuffle().filter(lambda x: x % 3 > 0).batch(2)
+    rows = np.concatenate(list(data.as_numpy_iterator())).tolist()
+    events.clear()
+    assert seen(jf.loop(record, nothing_seen(2000), data, verbose=0)) == rows
+    assert [kind for kind, _ in events].count("search") == 1 and events[0][0] == "search"
+    queued = np.cumsum([count * (kind == "steps") for kind, count in events])
+    behind = [total - count for total, (kind, count) in zip(queued, events, strict=True) if kind == "wait"]
+    assert len(behind) > 2 and min(behind) > 0
+
+    options = {"checkpoint": jf.Checkpoint(tmp_path, every_steps=300), "verbose": 0}
+    with pytest.raises(Crash):
+        jf.loop(record, nothing_seen(2000), data, callbacks=[CrashAt(310)], **options)
+    assert seen(jf.loop(record, nothing_seen(2000), data, **options)) == rows
 
 
 @pytest.mark.slow

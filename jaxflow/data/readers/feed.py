@@ -34,6 +34,8 @@ from jaxflow.data.readers.sharing import warn_if_unshared
 from jaxflow.data.saved import states
 
 _Kept = TypeVar("_Kept")
+# An accelerator finds the addresses of so many batches at once: the most, unless they stand for more bytes.
+_FEWEST_AHEAD, _MOST_AHEAD, _BYTES_AHEAD = 256, 4096, 2**28
 
 
 @pytree
@@ -77,7 +79,7 @@ class Segment(NamedTuple):
 
 
 class Feeder:
-    """Makes chunks of at most `steps` batches, and turns each into segments at a place."""
+    """Makes chunks, as a rule of at most `steps` batches, and turns each into segments at a place."""
 
     def __init__(self, stage: Stage, settings: Settings, steps: int, place: Place) -> None:
         self._stage, self._settings, self._steps, self._place = stage, settings, steps, place
@@ -87,7 +89,7 @@ class Feeder:
     def chunks(self, host: bool) -> Chunks:
         stage, settings = self._stage, self._settings
         if not host:
-            size = chunk_size(stage, settings.chunk_bytes, stage.cost.address_bytes, self._steps)
+            size = chunk_size(stage, settings.chunk_bytes, stage.cost.address_bytes, self._device_steps())
             return DeviceChunks(stage, settings, size, _addresses)
         own_rows = placing.own_rows(self._place)
         raw = self._remembered(("deferred", self._where), lambda: deferred(stage, own_rows))
@@ -111,6 +113,15 @@ class Feeder:
             Segment(Batches(shared, own, structure, variant, self._sharding), stop - count, stop)
             for (variant, count), stop in zip(chunk.runs, edges, strict=True)
         ]
+
+    def _device_steps(self) -> int:
+        """A stream is searched in a loop of unknown count, for which a GPU drains its queue: so search seldom."""
+        if placing.platform_of(self._place) == "cpu":
+            return self._steps
+        fitting = _BYTES_AHEAD // max(
+            self._stage.cost.element_bytes, 1
+        )  # A filter may hold all that it tests.
+        return max(_FEWEST_AHEAD, min(_MOST_AHEAD, fitting))
 
     def _most(self, cost: Callable[[], Cost]) -> int:
         if self._settings.eager:
@@ -180,7 +191,7 @@ class Feeder:
 
 
 class Feed(Reader):
-    """Hands out the batches of `iterate(seed, epoch)` as segments, from chunks of at most `steps`.
+    """Hands out the batches of `iterate(seed, epoch)` as segments, from a `Feeder`'s chunks.
 
     They are split over `mesh`, or lie on that one device, or on the default one for None.
     """

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.aliases import Array
-from jaxflow.core.device import on_default_device
+from jaxflow.core.device import default_device, on_default_device
 from jaxflow.core.meshes import automatic, is_split
 from jaxflow.core.processes import assembled
 from jaxflow.data.functions.deferred import OwnRows
@@ -26,6 +26,11 @@ def place_of(devices: "Mesh | Place") -> Place:
     if isinstance(devices, NamedSharding):
         return NamedSharding(automatic(devices.mesh), devices.spec)  # type: ignore[arg-type]
     return devices
+
+
+def platform_of(place: Place) -> str:
+    device = next(iter(place.device_set)) if isinstance(place, NamedSharding) else place
+    return (device or default_device()).platform
 
 
 @functools.lru_cache(256)
