@@ -1,6 +1,6 @@
 """`Trainer`: an optimiser, a loss and metrics, with the programs compiled from them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -16,10 +16,11 @@ from jaxflow.train.model.model import Model
 from jaxflow.train.model.scorer import Objective
 from jaxflow.train.run.cursor import as_batches, for_one_pass
 from jaxflow.train.run.evaluation import Evaluation, validation
+from jaxflow.train.run.lowering import first_state, lower, model_of
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.run.steps import TrainerSteps, test_inputs
-from jaxflow.train.run.training import Job, Settings, Training, seed_number
+from jaxflow.train.run.training import Job, Settings, Training, optional_count, seed_number
 from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.scoring.totals import Totals, add_scores, check_labels, results
 from jaxflow.train.state import Run, TrainState
@@ -142,6 +143,42 @@ class Trainer:
         host = ReadOnlyHost(model, int(jax.device_get(inputs.step)), placement.is_leader)
         with Hooks(callbacks, host) as hooks:
             return evaluation.run(inputs, placement, hooks, progress, lambda: None)
+
+    def lower(
+        self,
+        model: Model | TrainState | Callable[[], Model],
+        data: Data,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        class_weight: Mapping[int, float] | None = None,
+        callbacks: Iterable[Callback] = (),
+        steps_per_execution: int | None = None,
+        mesh: jax.sharding.Mesh | str | None = None,
+    ) -> jax.stages.Lowered:
+        """The program that `fit` would run, as JAX's `Lowered`. No model is allocated, and no step is taken.
+
+        The leaves of `model` may be `jax.ShapeDtypeStruct`s, with shardings or not, and a function that makes
+        the model is only traced. The mesh may be of `jf.testing.absent_gpus`. The other arguments are those of
+        `fit` that change the program. Where batches differ in shape, it is the program for the first.
+
+        >>> trainer = jf.Trainer(optax.adam(0.1), optax.squared_error)
+        >>> x = np.zeros((64, 1000), np.float32)
+        >>> lowered = trainer.lower(lambda: jf.Model(lambda w, x: x @ w, jnp.eye(1000)), (x, x))
+        >>> lowered.compile().memory_analysis().alias_size_in_bytes // 10**6  # the weights and Adam's moments
+        12
+        """
+        model = model_of(model, mesh)
+        placement, hooks = Placement(mesh, model), Hooks(callbacks, ReadOnlyHost(model))
+        return lower(
+            self._steps.training,
+            first_state(self._start, model, placement),
+            self._steps.class_weights(class_weight),
+            as_batches(data, batch_size, shuffle),
+            placement,
+            hooks,
+            optional_count(steps_per_execution, "steps_per_execution"),
+        )
 
     def init(self, model: Model, seed: Seed = 0) -> TrainState:
         """The state before the first `step`. Each step's key comes from `seed` and the step's number."""

@@ -1,13 +1,14 @@
 """An optax optimiser as a `Trainer` uses it, with what the unusual ones expect of their loop."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Sharding
 from optax import OptState, Params, Updates
 
 from jaxflow.core.device import is_traced
@@ -49,19 +50,12 @@ class Optimizer:
 
     def init(self, params: Params) -> OptState:
         """The first state. What it holds for a parameter in the host's memory is there too."""
-        leaves = [] if is_traced(params) else jax.tree.leaves_with_path(params)
-        offloaded = {path: leaf for path, leaf in leaves if is_offloaded(chosen_sharding(leaf))}
+        offloaded = {} if is_traced(params) else _offloaded(params)
         if not offloaded:
             return self._init(params)
-
-        def offload(path: KeyPath, leaf: Array) -> Array:
-            owners = (offloaded.get(path[start:]) for start in range(len(path) + 1))
-            owner = next((each for each in owners if each is not None and each.shape == leaf.shape), None)
-            return leaf if owner is None else jax.device_put(leaf, owner.sharding)
-
         # JAX's zeros_like fails on such a parameter.
         near = jax.tree.map_with_path(lambda path, x: in_device_memory(x) if path in offloaded else x, params)
-        return jax.tree.map_with_path(offload, self._init(near))
+        return offloaded_with(params, self._init(near), jax.device_put)
 
     def _init(self, params: Params) -> OptState:
         if self._looks_ahead:
@@ -195,3 +189,20 @@ def _check_supported(state: OptState) -> None:
             "This optimiser needs a gradient for each example, and a Trainer computes the batch's. Write "
             "the step yourself, with jax.vmap(jax.grad(...)), and give it to jf.loop."
         )
+
+
+def offloaded_with(params: Params, state: OptState, put: Callable[[Array, Sharding], Array]) -> OptState:
+    """`state`, where each leaf that belongs to a parameter in the host's memory is `put` there too."""
+    offloaded = _offloaded(params)
+
+    def offload(path: KeyPath, leaf: Array) -> Array:
+        owners = (offloaded.get(path[start:]) for start in range(len(path) + 1))
+        owner = next((each for each in owners if each is not None and each.shape == leaf.shape), None)
+        return leaf if owner is None else put(leaf, owner.sharding)
+
+    return jax.tree.map_with_path(offload, state)
+
+
+def _offloaded(params: Params) -> dict[KeyPath, Array]:
+    leaves = jax.tree.leaves_with_path(params)
+    return {path: leaf for path, leaf in leaves if is_offloaded(chosen_sharding(leaf))}

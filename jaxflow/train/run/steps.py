@@ -55,7 +55,7 @@ class TrainerSteps:
         self._identities: dict[object, tuple[Json, Json]] = {}
 
     def init(self, model: Model, seed: Seed) -> TrainState:
-        _check_model(model)
+        check_model(model)
         # An optimiser makes its state from Python scalars, which a transfer guard would refuse.
         with jax.transfer_guard("allow"):
             model = jax.tree.map(lambda leaf: strong(jnp.asarray(leaf)), model)
@@ -143,7 +143,7 @@ def test_inputs(model: Model | TrainState, seed: Seed = 0) -> TestInputs:
     words = np.array(seed_words(seed))
     if isinstance(model, TrainState):
         return TestInputs(model.eval_model, model.step, words)
-    _check_model(model)
+    check_model(model)
     return TestInputs(model, np.int32(0), words)
 
 
@@ -152,7 +152,7 @@ def _widened(param: jax.Array) -> jax.Array:
     return param.astype(jnp.promote_types(param.dtype, jnp.float32))
 
 
-def _check_model(model: PyTree) -> None:
+def check_model(model: PyTree) -> None:
     if not isinstance(model, Model):
         hint = "Wrap it with jf.Model(apply, params), Model.from_flax or Model.from_equinox."
         if isinstance(model, Run):
