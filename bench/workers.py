@@ -44,6 +44,13 @@ def jaxflow_parsing(inputs: Lines) -> Pass:
     return lambda _: _totals(len(row["text"]) for row in data.as_numpy_iterator())
 
 
+def parsing_in_the_loop(inputs: Lines) -> Pass:
+    import jaxflow as jf
+
+    lines = jf.io.read_text_lines(inputs.path)
+    return lambda _: _totals(len(row["text"]) for row in map(json.loads, lines.as_numpy_iterator()))
+
+
 def parsing_alone(inputs: Lines) -> Pass:
     return lambda _: _totals(len(row["text"]) for row in map(json.loads, inputs.lines))
 
@@ -121,8 +128,12 @@ WORKS = {
         load_lines,
         lambda inputs: len(inputs.lines),
         check_parsing,
-        {"jaxflow": Contender(jaxflow_parsing, ("jaxflow",)), "the function alone": Contender(parsing_alone)},
-        [Adds(10, "the function alone")],
+        {
+            "jaxflow": Contender(jaxflow_parsing, ("jaxflow",)),
+            "the function alone": Contender(parsing_alone),
+            "read_text_lines, then the function": Contender(parsing_in_the_loop, ("jaxflow",)),
+        },
+        [Adds(10, "read_text_lines, then the function"), Adds(10, "the function alone")],
         grows=False,
     ),
     "host-processes": _checksum_work(

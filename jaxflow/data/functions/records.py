@@ -134,7 +134,7 @@ class Conformer:
             raise self.misfit_error(describe(), error) from error
 
     def checked(self, record: object) -> Sequence[Array]:
-        """The leaves of `record`, as copies of the right dtypes."""
+        """The leaves of `record` as `block` takes them: copies, whose values fit the dtypes."""
         structure, checks = self._checks
         values = structure.flatten_up_to(record if type(record) is dict else as_pytree(record))
         return list(map(operator.call, checks, values))
@@ -149,7 +149,8 @@ class Conformer:
         return failure
 
     def block(self, rows: Sequence[Sequence[Array]]) -> Block:
-        return self._checks[0].unflatten([column_of(items) for items in zip(*rows, strict=True)])
+        specs, structure = jax.tree.flatten(self.spec)
+        return structure.unflatten(list(map(_stacked, zip(*rows, strict=True), specs)))
 
     def columns(self, batch: object) -> Block:
         """The block of a list of records, or of a batch that has all the rows of each field together."""
@@ -171,7 +172,7 @@ class Conformer:
             return dataclasses.replace(rows, values=check(rows.values))
         if not isinstance(field, list | Ragged) and not is_itemised(field := _array(field, path)):
             return _leaf(field, path, type(spec)((len(field), *spec.shape), spec.dtype), self.guessed)
-        return column_of(list(map(check, field)))
+        return _stacked(list(map(check, field)), spec)
 
     @cached_property
     def _checks(self) -> tuple[TreeDef, list[Check]]:
@@ -191,9 +192,12 @@ class Conformer:
                     object_array(x) if type(x) is list and set(map(type, x)) == {text} else slowly(x)
                 )
             return slowly if shape else lambda x: x if type(x) is text else slowly(x)
-        if not shape:
-            number, cast = {"b": bool, "f": float}.get(dtype.kind, int), dtype.type
-            return lambda x: cast(x) if type(x) is number else x if type(x) is cast else slowly(x)
+        if not shape:  # Python's numbers stay as they are, for `block` to convert all at once.
+            if dtype.kind not in "iu":
+                kinds = {bool if dtype.kind == "b" else float, dtype.type}
+                return lambda x: x if type(x) in kinds else slowly(x)
+            kinds, low, high = {int, dtype.type}, np.iinfo(dtype).min, np.iinfo(dtype).max
+            return lambda x: x if type(x) in kinds and low <= x <= high else slowly(x)
         any_length = self.guessed or shape[0] is None
 
         def check(value: Array) -> Array:
@@ -207,6 +211,11 @@ class Conformer:
             return array if fits and array.dtype == dtype else slowly(value)
 
         return check
+
+
+def _stacked(leaves: Sequence[Array], spec: Spec) -> np.ndarray:
+    is_number = not spec.shape and spec.dtype.kind in "biuf"
+    return np.array(leaves, spec.dtype) if is_number else column_of(leaves)
 
 
 def _leaf(value: Array, path: jax.tree_util.KeyPath, spec: Spec, guessed: bool) -> Array:

@@ -149,9 +149,11 @@ class HostMap(Numbered):
             parts = self._plain(
                 block, keys, goes_on, lambda work, rows: engine.run_all(owner, work, rows, running.workers)
             )
-        engine.note_bytes(
-            max(block_bytes(block), block_bytes([p for p in parts if not isinstance(p, Failure)]))
-        )
+        engine.note_bytes(block_bytes([part for part in parts if not isinstance(part, Failure)]))
+        if (
+            running.record_bytes < RECORD_BYTES
+        ):  # Such long chunks could outgrow the budget by their input alone.
+            engine.note_bytes(block_bytes(block))
         return [self._error(part, addresses, block) if isinstance(part, Failure) else part for part in parts]
 
     @cached_property
