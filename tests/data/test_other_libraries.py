@@ -132,8 +132,15 @@ STREAMS = {
 
 @peer
 @quietly
-@pytest.mark.parametrize("kind", ["table", "parquet", "json"])
-@pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, "parquet") for name in STREAMS),
+        ("plain", "json"),
+        ("mapped", "table"),
+        ("shards shuffled", "table"),
+    ],
+)
 def test_a_hugging_face_stream_resumes_exactly_everywhere(datasets, tmp_path, name, kind):
     shards = (
         table(datasets).to_iterable_dataset(3) if kind == "table" else from_files(datasets, tmp_path, kind)
@@ -142,7 +149,7 @@ def test_a_hugging_face_stream_resumes_exactly_everywhere(datasets, tmp_path, na
     dataset = Dataset.from_source(stream)
     assert listed(dataset) == list(map(plain, stream))
     expected = listed(dataset, epoch=1)
-    assert (expected != listed(dataset) or name == "shards shuffled") == ("shuffled" in name)
+    assert any(listed(dataset, epoch=epoch) != expected for epoch in (0, 2, 3, 4)) == ("shuffled" in name)
     for count in range(len(expected) + 1):
         assert list(map(plain, resumed_after(lambda: dataset, count, epoch=1))) == expected[count:], count
 

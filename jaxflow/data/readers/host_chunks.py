@@ -28,6 +28,8 @@ _QUICK_CHUNK_SECONDS, _QUICK_ELEMENT_SECONDS, _QUICK_BYTE_SECONDS, _SLACK_SECOND
 # A chunk holds its first element back until its last has come. So chunks of a generator, which may wait for
 # its records, are only this share of what it has given since it last took this long.
 _HELD_BACK_SHARE, _LONG_WAIT_SECONDS = 16, 0.05
+# Chunks of Python's records are short, in case each is slow. Where a chunk proves brief, they grow to this many.
+_BRIEF_SECONDS, _BRIEF_ROWS = 0.02, 1024
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ class _Producer:
         self._prompt = 0  # elements given without a long wait
 
     def __call__(self) -> Chunk:
-        start, size, engine = self.at, self.size, self.engine
+        start, size, engine, began = self.at, self.size, self.engine, time.perf_counter()
         chunk = Chunk(start, start, 0, None, True)
         engine.waited, engine.largest_block = 0.0, 0
         try:
@@ -186,6 +188,9 @@ class _Producer:
                 fault_error(cursor, engine.max_rejections) if count < size else None
             )
             chunk.last = count < size or chunk.error is not None
+        is_brief = 1 < size == self.most < _BRIEF_ROWS and time.perf_counter() - began < _BRIEF_SECONDS
+        if is_brief and self.chunking.sizes == "gradual" and self.chunking.cost().is_guess:
+            self.most = _BRIEF_ROWS
         self.at, self.size, self.ended = chunk.end, self._next_size(), chunk.last
         return chunk
 
