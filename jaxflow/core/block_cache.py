@@ -143,7 +143,7 @@ class BlockCache:
         """Keep the blocks at and ahead of a place, and no others. Without a route, keep none."""
         before, place.pieces = place.pieces, {}
         for number in range(place.first, place.stop + place.ahead) if route else ():
-            place.pieces[number] = before.pop(number, None) or self._pieces_of(route.rows(number))  # type: ignore[union-attr]
+            place.pieces[number] = before.pop(number, []) or self._pieces_of(route.rows(number))  # type: ignore[union-attr]
             for piece in place.pieces[number]:
                 piece.is_shuffled |= not place.is_in_order
                 self._use(piece, (place, number), max(number + 1 - place.stop, 0))

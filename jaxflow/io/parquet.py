@@ -24,7 +24,7 @@ from jaxflow.io.parquet_folders import find_parts
 from jaxflow.io.table import ArrowArray, ArrowType, find_column, rows_of, spec_of_type, to_column, to_declared
 
 _FIRST_FOOTER_BYTES = 2**13
-# Past this many bytes of footers in all, a file's is fetched again when its rows are.
+# Past this many bytes of footers in all, a row group's part of one is fetched again with its rows.
 _FOOTERS_KEPT = 2**24
 
 
@@ -78,14 +78,12 @@ class _Table:
         self.with_gaps: set[str] = set()
         self.size = 0  # at least about so many bytes, once decoded
         self.types: dict[str, ArrowType] = {}
-        kept, first = 0, None
+        self._footer_bytes, first = 0, None
         for parquet, (_, keys) in zip(_opened([file for file, _ in parts]), parts, strict=True):
             # A file with no rows often has no columns either, or no types for them.
             if parquet.counts.any():
                 self._add(parquet, keys, columns)
             first = first or (parquet, keys)
-            kept += parquet.footer_size
-            parquet.footer = parquet.footer if kept <= _FOOTERS_KEPT else None
         if not self.shards and first:
             self._add(*first, columns)
         self.declared = self._checked(declared)
@@ -106,7 +104,7 @@ class _Table:
             )
         for name, own in names.items():
             if own in parquet.fields:
-                kind, (has_gaps, size) = parquet.fields[own].type, parquet.summary(own)
+                kind, has_gaps, size = parquet.fields[own].type, parquet.has_gaps(own), parquet.size_of(own)
             else:
                 kind, has_gaps, size = keys[own].type, not keys[own].is_valid, 0
             self.with_gaps.update([name] * has_gaps)
@@ -120,11 +118,12 @@ class _Table:
                         f"{file}: column {name!r} has the type {kind}, but {so_far} in the files from "
                         f"{self.shards[0].parquet.file} on. Leave it out with columns=[...]."
                     ) from error
-        if self.shards:  # Thousands of files alike share one description.
-            last = self.shards[-1]
-            names = last.names if names == last.names else names
-            parquet.fields = last.parquet.fields if parquet.fields == last.parquet.fields else parquet.fields
-        self.shards.append(_Shard(parquet, keys, names))
+        self._footer_bytes += parquet.footer_size
+        parquet.keep_only(names.values(), footer=self._footer_bytes <= _FOOTERS_KEPT)
+        is_as_before = (
+            self.shards and names == self.shards[-1].names
+        )  # Thousands of files then share one dict.
+        self.shards.append(_Shard(parquet, keys, self.shards[-1].names if is_as_before else names))
 
     def _checked(self, declared: object) -> dict[str, Spec]:
         if declared is None:
@@ -142,13 +141,13 @@ class _Table:
         }
 
     @property
-    def blocks(self) -> np.ndarray:
-        return np.concatenate([shard.parquet.counts for shard in self.shards])
+    def blocks(self) -> list[int]:
+        return [count for shard in self.shards for count in shard.parquet.counts.tolist()]
 
     def place(self, name: str, shard: _Shard | None = None) -> str:
         return f"{(shard or self.shards[0]).parquet.file}: column {name!r}"
 
-    def arrays(self, shard: _Shard, groups: list[int], names: Sequence[str]) -> dict[str, list[ArrowArray]]:
+    def arrays(self, shard: _Shard, groups: range, names: Sequence[str]) -> dict[str, list[ArrowArray]]:
         """The chunks of some columns of some row groups, in the types that all files share."""
         pa, parquet = import_extra("pyarrow", "tables"), shard.parquet
         stored = parquet.read(groups, list({shard.names[name] for name in names} & set(parquet.fields)))
@@ -173,7 +172,7 @@ class _Table:
         pa, names, columns = import_extra("pyarrow", "tables"), list(self.types), {}
 
         def read(shard: _Shard) -> dict[str, list[ArrowArray]]:
-            arrays = self.arrays(shard, list(range(len(shard.parquet.counts))), names)
+            arrays = self.arrays(shard, range(len(shard.parquet.counts)), names)
             with damage_in(shard.parquet.file):
                 for chunk in itertools.chain(*arrays.values()):
                     chunk.validate(full=True)
@@ -213,7 +212,7 @@ class _RowGroups(LazyColumn):
         }
         self._names = list(self._spec)  # those that are read
         self.blocks = table.blocks
-        self._starts = np.append(0, np.cumsum(self.blocks))
+        self._starts = np.cumsum([0, *table.blocks])
         self._first_groups = np.cumsum([0, *(len(shard.parquet.counts) for shard in table.shards)])
         self.most_loads = 32 if table.is_remote else min(os.cpu_count() or 1, 8)
 
@@ -258,7 +257,8 @@ class _RowGroups(LazyColumn):
         block = int(np.searchsorted(self._starts, row, side="right")) - 1
         number = int(np.searchsorted(self._first_groups, block, side="right")) - 1
         shard = table.shards[number]
-        arrays = table.arrays(shard, [block - int(self._first_groups[number])], self._names)
+        group = block - int(self._first_groups[number])
+        arrays = table.arrays(shard, range(group, group + 1), self._names)
         joined = {
             name: each[0] if len(each) == 1 else pa.concat_arrays(each) for name, each in arrays.items()
         }
@@ -280,7 +280,7 @@ def _fail(message: str, rows: np.ndarray) -> Block:
 
 def _chosen(columns: Sequence[str], available: list[str], file: File) -> dict[str, str]:
     """What a file calls each of `columns`. The name of a struct stands for all its fields."""
-    names = {}
+    names: dict[str, str] = {}
     for name in columns:
         fields = [] if name in available else [each for each in available if each.startswith(f"{name}.")]
         names |= {each: each for each in fields} or {name: find_column(name, available, file)}
@@ -288,10 +288,10 @@ def _chosen(columns: Sequence[str], available: list[str], file: File) -> dict[st
 
 
 def _opened(files: list[File]) -> Iterator[ParquetFile]:
-    first = ParquetFile.open(files[0], _FIRST_FOOTER_BYTES)
+    first = ParquetFile(files[0], _FIRST_FOOTER_BYTES)
     yield first
     guess = first.footer_size * 5 // 4 + 1024
-    yield from in_parallel(lambda file: ParquetFile.open(file, guess), files[1:], _threads_for(files))
+    yield from in_parallel(lambda file: ParquetFile(file, guess), files[1:], _threads_for(files))
 
 
 def _threads_for(files: Iterable[File]) -> int:

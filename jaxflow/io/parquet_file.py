@@ -4,21 +4,18 @@ import contextlib
 import functools
 import io
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from jaxflow.core.errors import Error, FormatError, RecordError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import File
-from jaxflow.core.paths.location import RangeReader
+from jaxflow.core.paths.location import Range, RangeReader
+from jaxflow.io.parquet_footer import MAGIC, Frame, parse_footer
 from jaxflow.io.table import ArrowArray, ArrowType, flat_columns
 
 Metadata = Any  # pyarrow's FileMetaData
 
-_MAGIC = b"PAR1"
 # Columns that lie closer than this are fetched as one.
 _GAP_BYTES = 4096
 
@@ -30,99 +27,95 @@ class DamagedRowsError(FormatError, RecordError):
 class Field(NamedTuple):
     """A column of the flat table, which is one of the file's own."""
 
-    number: int
+    path: str
     type: ArrowType
 
 
-class Summary(NamedTuple):
-    """What a footer tells of a field."""
-
-    has_gaps: bool  # False also where it cannot tell
-    size: int  # at least about so many bytes, once decoded
-
-
-@dataclass(eq=False)
 class ParquetFile:
-    file: File
-    fields: dict[str, Field]
-    counts: np.ndarray  # the rows of each row group
-    footer_size: int
-    checksum: int  # of the footer
-    footer: bytes | None  # Without it, it is fetched again when needed.
-
-    @classmethod
-    def open(cls, file: File, footer_size: int) -> "ParquetFile":
+    def __init__(self, file: File, footer_size: int) -> None:
         """`footer_size` is a guess, which saves a request if it is large enough."""
-        footer = _read_footer(file, footer_size)
+        self.file, data = file, _read_footer(file, footer_size)
+        self.footer_size, self.checksum = len(data), zlib.crc32(data)
+        self._footer: bytes | None = data
         with damage_in(file):
-            metadata = _parsed(footer)
-            groups = map(metadata.row_group, range(metadata.num_row_groups))
-            counts = np.array([group.num_rows for group in groups], np.int64)
-            columns = list(flat_columns(metadata.schema.to_arrow_schema().empty_table()))
-        if (
-            (counts < 0).any()
-            or sum(counts.tolist()) != metadata.num_rows
-            or len(columns) != metadata.num_columns
-        ):
-            raise FormatError(f"{file} is damaged: its footer's counts of rows or columns do not add up.")
-        fields = {name: Field(number, array.type) for number, (name, array) in enumerate(columns)}
-        if len(fields) < len(columns):
-            raise FormatError(f"{file} has two columns of one name, among {[name for name, _ in columns]}.")
-        return cls(file, fields, counts, len(footer), zlib.crc32(footer), footer)
+            frame, self.counts, self._offsets, chunks = parse_footer(data[:-8])
+            self._frame, self.fields = _described(frame)
+            chunks = chunks.reshape(len(self.counts), len(self.fields))
+            if (
+                (chunks["start"] < 0) | (chunks["stop"] < chunks["start"]) | (chunks["stop"] > file.size)
+            ).any():
+                raise ValueError("a column lies outside it")
+        self._chunks = dict(zip(self.fields, chunks.T, strict=True))
 
-    def summary(self, name: str) -> Summary:
-        types, (number, kind) = import_extra("pyarrow", "tables").types, self.fields[name]
-        # In a list, the count of gaps takes in the empty lists.
-        may_turn_float = types.is_integer(kind) or types.is_boolean(kind)
-        has_gaps, size = types.is_null(kind), 0
-        with damage_in(self.file):
-            for group in range(len(self.counts)):
-                chunk = _metadata(self).row_group(group).column(number)
-                known = chunk.statistics if may_turn_float else None
-                has_gaps |= bool(known is not None and known.has_null_count and known.null_count)
-                width = kind.bit_width // 8 if types.is_primitive(kind) and not types.is_null(kind) else 1
-                size += max(chunk.total_uncompressed_size, chunk.num_values * width)
-        return Summary(has_gaps, size)
+    def has_gaps(self, name: str) -> bool:
+        """False also where the footer cannot tell. In a list, it counts the empty lists too."""
+        is_null = import_extra("pyarrow", "tables").types.is_null(self.fields[name].type)
+        return is_null or bool(self._chunks[name]["gaps"].any())
 
-    def read(self, groups: Sequence[int], names: Sequence[str]) -> dict[str, ArrowArray]:
+    def size_of(self, name: str) -> int:
+        """At least about so many bytes, once decoded."""
+        types, kind, chunks = (
+            import_extra("pyarrow", "tables").types,
+            self.fields[name].type,
+            self._chunks[name],
+        )
+        while hasattr(kind, "value_type"):
+            kind = kind.value_type
+        width = kind.bit_width // 8 if types.is_primitive(kind) and not types.is_null(kind) else 8
+        return max(sum(chunks["size"].tolist()), sum(chunks["values"].tolist()) * width)
+
+    def keep_only(self, names: Collection[str], footer: bool) -> None:
+        """Forget the other fields. Without the footer, a row group's part of it is fetched with its rows."""
+        self._chunks = {name: chunks.copy() for name, chunks in self._chunks.items() if name in names}
+        self._footer = self._footer if footer else None
+
+    def read(self, groups: range, names: Sequence[str]) -> dict[str, ArrowArray]:
         """These fields of these row groups, each as a chunked array. No other bytes are fetched."""
         if not names:
             return {}
-        pq, metadata = import_extra("pyarrow.parquet", "tables"), _metadata(self)
-        numbers, place = [self.fields[name].number for name in names], self.file
-        with damage_in(f"{place}, row group {groups[0]}," if len(groups) == 1 else place, DamagedRowsError):
-            ranges = [_range(metadata.row_group(group).column(each)) for group in groups for each in numbers]
-            source = _Fetched(self.file, ranges)
+        pq, chosen = import_extra("pyarrow.parquet", "tables"), slice(groups.start, groups.stop)
+        ranges = [each for name in names for each in self._chunks[name][chosen][["start", "stop"]].tolist()]
+        first, last = self._offsets[[groups.start, groups.stop]].tolist()
+        if self._footer is None:
+            start = self.file.size - self.footer_size
+            *contents, described = self.file.read_ranges([*ranges, (start + first, start + last)], _GAP_BYTES)
+        else:
+            contents, described = self.file.read_ranges(ranges, _GAP_BYTES), self._footer[first:last]
+        source = _Fetched(self.file, dict(zip(ranges, contents, strict=True)))
+        with damage_in(
+            f"{self.file}, row group {groups[0]}," if len(groups) == 1 else self.file, DamagedRowsError
+        ):
+            metadata = _parsed(self._frame.around(described, len(groups)))
             reader = pq.ParquetFile(
                 source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
             )
-            paths = [metadata.schema.column(number).path for number in numbers]
-            table = reader.read_row_groups(groups, paths, use_threads=len(groups) > 1)
-            columns = dict(flat_columns(table))
-            if table.num_rows != self.counts[groups].sum():
+            table = reader.read([self.fields[name].path for name in names], use_threads=len(groups) > 1)
+            if table.num_rows != self.counts[chosen].sum():
                 raise ValueError(f"it holds {table.num_rows} rows, which is not what its footer says")
+            columns = dict(flat_columns(table))
             return {name: columns[name] for name in names}
 
 
 @contextlib.contextmanager
 def damage_in(place: object, kind: type[FormatError] = FormatError) -> Iterator[None]:
+    """Around the decoding of a file's bytes, which can fail in nearly any way."""
     try:
         yield
     except (Error, MemoryError):
         raise
-    except (import_extra("pyarrow", "tables").ArrowException, OSError, ValueError, LookupError) as error:
+    except Exception as error:
         raise kind(f"{place} is damaged or is not a Parquet file ({error}).") from error
 
 
 def starts_as_parquet(file: File) -> bool:
-    return file.read(0, 4) == _MAGIC
+    return file.read(0, 4) == MAGIC
 
 
 def _read_footer(file: File, guess: int) -> bytes:
     """A file ends with its metadata, the length of that, and a mark."""
     tail = file.read(max(file.size - guess, 0))
     size = int.from_bytes(tail[-8:-4], "little") + 8
-    if tail[-4:] != _MAGIC or size + 4 > file.size:
+    if tail[-4:] != MAGIC or size + 4 > file.size:
         raise FormatError(f"{file} is damaged or is not a Parquet file: it does not end as one does.")
     return tail[-size:] if size <= len(tail) else file.read(file.size - size, file.size - len(tail)) + tail
 
@@ -132,31 +125,28 @@ def _parsed(footer: bytes) -> Metadata:
     return pq.read_metadata(pa.BufferReader(footer))
 
 
-@functools.lru_cache(8)
-def _metadata(parquet: ParquetFile) -> Metadata:
-    """Parsed, a footer is too large to keep for every file."""
-    return _parsed(parquet.footer or _read_footer(parquet.file, parquet.footer_size))
-
-
-def _range(chunk: Metadata) -> tuple[int, int]:
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    if start < 0 or chunk.total_compressed_size < 0:
-        raise ValueError("a column lies outside the file")
-    return start, start + chunk.total_compressed_size
+@functools.lru_cache(16)
+def _described(frame: Frame) -> tuple[Frame, dict[str, Field]]:
+    """The frame and its fields, both of which thousands of files may share."""
+    schema = _parsed(frame.around(b"", 0)).schema
+    columns = list(flat_columns(schema.to_arrow_schema().empty_table()))
+    paths = [schema.column(number).path for number in range(len(schema))]
+    fields = {name: Field(path, array.type) for (name, array), path in zip(columns, paths, strict=True)}
+    if len(fields) < len(columns):
+        raise ValueError(f"two of its columns have one name, among {[name for name, _ in columns]}")
+    return frame, fields
 
 
 class _Fetched(RangeReader):
     """A file with some ranges fetched beforehand and together, as pyarrow would ask for them one by one."""
 
-    def __init__(self, file: File, ranges: list[tuple[int, int]]) -> None:
+    def __init__(self, file: File, ready: dict[Range, bytes]) -> None:
         super().__init__(file)
-        self._ready = dict(zip(ranges, file.read_ranges(ranges, _GAP_BYTES), strict=True))
+        self._ready = ready
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int | None = -1) -> bytes:
         start = self.tell()
-        ready = self._ready.pop((start, start + size), None)
-        data = self._file.read(start, None if size < 0 else start + size) if ready is None else ready
-        self.seek(len(data), io.SEEK_CUR)
-        return data
+        if (ready := self._ready.pop((start, start + (size or 0)), None)) is None:
+            return super().read(size)
+        self.seek(len(ready), io.SEEK_CUR)
+        return ready

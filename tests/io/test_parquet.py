@@ -11,6 +11,7 @@ import jaxflow as jf
 from jaxflow import Spec
 from jaxflow.core.paths.local import LocalFile
 from jaxflow.io import parquet, read_parquet
+from jaxflow.io.parquet_footer import parse_footer
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 both_ways = pytest.mark.parametrize("lazy", [False, True], ids=["loaded", "lazy"])
@@ -188,14 +189,14 @@ def test_only_footers_and_chosen_columns_are_read_and_each_row_group_once(tmp_pa
 
 def test_footers_are_read_together_and_fetched_again_if_too_many(tmp_path, monkeypatch):
     write(tmp_path, *(numbered(n, n + 1) for n in range(13)))
-    meeting, opened = threading.Barrier(2, timeout=20), parquet.ParquetFile.open
+    meeting, opened = threading.Barrier(2, timeout=20), parquet.ParquetFile
 
     def open_in_company(file, guess):
         if file.location.name in ("001.parquet", "002.parquet"):
             meeting.wait()
         return opened(file, 16)
 
-    monkeypatch.setattr(parquet.ParquetFile, "open", open_in_company)
+    monkeypatch.setattr(parquet, "ParquetFile", open_in_company)
     monkeypatch.setattr(parquet, "_FOOTERS_KEPT", 0)
     assert columns(read_parquet(tmp_path, lazy=True))["id"] == list(range(13))
 
@@ -220,6 +221,37 @@ def test_a_damaged_row_group_is_named_and_can_be_skipped(tmp_path):
     write(tmp_path, numbered(0, 7))
     with pytest.raises(jf.FormatError, match=r"000\.parquet changed"):
         columns(dataset.ignore_errors())
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.6"])
+def test_a_footer_is_read_as_by_pyarrow(tmp_path, version):
+    table = numbered(0, 300) | {"gap": [None, 1, 2] * 100, "flags": [[True]] * 300}
+    options = {"version": version, "write_page_index": True, "sorting_columns": [pq.SortingColumn(0)]}
+    path = write(tmp_path, table, **options) / "000.parquet"
+    metadata = pq.read_metadata(path)
+    footer = parse_footer(path.read_bytes()[-8 - metadata.serialized_size : -8])
+    assert footer.counts.tolist() == [2] * 150
+    for group, column in np.ndindex(150, 4):
+        chunk = metadata.row_group(group).column(column)
+        start = chunk.dictionary_page_offset or chunk.data_page_offset
+        sizes = chunk.num_values, chunk.total_uncompressed_size, chunk.statistics.null_count
+        assert footer.chunks[group, column].tolist() == (start, start + chunk.total_compressed_size, *sizes)
+    assert columns(read_parquet(path))["id"] == list(range(300))
+
+
+@both_ways
+def test_a_damaged_footer_is_an_error_of_ours(tmp_path, lazy):
+    path = (
+        write(tmp_path, {"id": [1, 2, None], "tokens": [[1, 2], [], [3]]}, store_schema=False) / "000.parquet"
+    )
+    data, rng, refused = path.read_bytes(), np.random.default_rng(lazy), 0
+    for at in range(len(data) - pq.read_metadata(path).serialized_size - 8 + lazy, len(data), 3):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :])
+        try:
+            columns(read_parquet(path, lazy=lazy))
+        except jf.Error:
+            refused += 1
+    assert refused > 50
 
 
 def test_a_partitioned_folder_at_a_url(tmp_path):
