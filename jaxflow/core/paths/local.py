@@ -95,7 +95,7 @@ class LocalFile(File):
             stack.pop_all()
         return file
 
-    def _read(self, ranges: list[Range]) -> list[bytes]:
+    def read_apart(self, ranges: list[Range]) -> list[bytes]:
         contents = []
         with self.open() as file:
             try:

@@ -111,9 +111,7 @@ class File(abc.ABC):
                 merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
             else:
                 merged.append((start, stop))
-        starts, contents = [start for start, _ in merged], self._read(merged) if merged else []
-        if merged == ranges:
-            return contents
+        starts, contents = [start for start, _ in merged], self.read_apart(merged) if merged else []
 
         def cut(start: int, stop: int) -> bytes:
             at = bisect.bisect_right(starts, start) - 1
@@ -126,7 +124,7 @@ class File(abc.ABC):
         """A seekable file. Unless it is `buffered`, it fetches exactly what each `read` asks for."""
 
     @abc.abstractmethod
-    def _read(self, ranges: list[Range]) -> list[bytes]:
+    def read_apart(self, ranges: list[Range]) -> list[bytes]:
         """The bytes of ranges that are sorted, apart and within the file."""
 
     def _changed(self, size: int) -> ChangedFileError:

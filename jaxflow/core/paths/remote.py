@@ -266,7 +266,7 @@ class RemoteFile(File):
         reader: Any = RangeReader(self)
         return io.BufferedReader(reader, 1 << 20) if buffered else reader
 
-    def _read(self, ranges: list[Range]) -> list[bytes]:
+    def read_apart(self, ranges: list[Range]) -> list[bytes]:
         if self.location.store.keeps_copies:
             with self.open() as file:
                 return [(file.seek(start), file.read(stop - start))[1] for start, stop in ranges]
