@@ -1,6 +1,18 @@
 """Every piece of work, by name."""
 
-from bench import files, graphs, in_memory, mixtures, overheads, records, saving, shards, training, workers
+from bench import (
+    files,
+    graphs,
+    in_memory,
+    jsonl,
+    mixtures,
+    overheads,
+    records,
+    saving,
+    shards,
+    training,
+    workers,
+)
 
 WORKS = (
     in_memory.WORKS
@@ -12,5 +24,6 @@ WORKS = (
     | graphs.WORKS
     | saving.WORKS
     | shards.WORKS
+    | jsonl.WORKS
     | mixtures.WORKS
 )

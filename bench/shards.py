@@ -195,7 +195,7 @@ def _far_work(title: str, pause: float, *bounds: Bound, **more: Any) -> Work:
     return _work(title, 200_000, contenders, targets, grows=False, needs=("pyarrow",), programs=("minio",))
 
 
-_OFFLINE = ("HF_HUB_OFFLINE", "1"), ("HF_DATASETS_OFFLINE", "1"), ("HF_HUB_DISABLE_TELEMETRY", "1")
+OFFLINE = ("HF_HUB_OFFLINE", "1"), ("HF_DATASETS_OFFLINE", "1"), ("HF_HUB_DISABLE_TELEMETRY", "1")
 WORKS = {
     "parquet": _work(
         "A shuffled pass over Parquet shards of text",
@@ -203,7 +203,7 @@ WORKS = {
         {
             "jaxflow": Contender(from_disk, ("pyarrow",)),
             "pyarrow by hand": Contender(pyarrow_by_hand, ("pyarrow",)),
-            "Hugging Face": Contender(hugging_face, ("datasets",), _OFFLINE),
+            "Hugging Face": Contender(hugging_face, ("datasets",), OFFLINE),
             "LitData": Contender(lit_data, ("litdata", "polars"), (("LITDATA_DISABLE_VERSION_CHECK", "1"),)),
         },
         [faster(1.5, "Hugging Face"), faster(2, "LitData")],

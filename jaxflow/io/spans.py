@@ -112,9 +112,7 @@ class Spans:
         # Neighbours are read together.
         is_first = np.append(True, starts[1:] - stops[:-1] > _GAP_BYTES * (file.location.local is None))
         firsts, owners = starts[is_first], np.cumsum(is_first) - 1
-        data = file.read_apart(
-            list(zip(firsts.tolist(), stops[np.roll(is_first, -1)].tolist(), strict=True))
-        )
+        data = file.read_apart(list(zip(firsts.tolist(), stops[np.roll(is_first, -1)].tolist(), strict=True)))
         if len(data) == len(rows):
             return data
         spans = zip(owners.tolist(), *(np.stack([starts, stops]) - firsts[owners]).tolist(), strict=True)
