@@ -9,11 +9,12 @@ import numpy as np
 from jaxflow.core.errors import UsageError
 from jaxflow.core.keys import Seed, fold, jax_key, run_key
 from jaxflow.data.saved.identity import program_identity
-from jaxflow.train.aliases import Array, Batch, Data, Figure, Json, Logs, PyTree, State
+from jaxflow.train.aliases import Array, Batch, Data, Figure, Json, Logs, PyTree, State, StepInputs
 from jaxflow.train.axes import on_either_axes
 from jaxflow.train.checkpoint.checkpoint import Checkpoint
 from jaxflow.train.hooks import Callback
 from jaxflow.train.run.cursor import as_batches
+from jaxflow.train.run.evaluation import by_set
 from jaxflow.train.run.program import step_program
 from jaxflow.train.run.training import Job, Settings, Training, Validation
 from jaxflow.train.scoring import sums
@@ -27,13 +28,15 @@ def loop(
     state: State,
     data: Data,
     *,
-    epochs: int = 1,
+    epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: Seed | None = None,
     steps_per_epoch: int | None = None,
     initial_epoch: int | None = None,
     validate: Callable[[State], Mapping[str, Figure]] | None = None,
+    validate_every: int | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: Checkpoint | None = None,
     steps_per_execution: int | None = None,
@@ -42,10 +45,11 @@ def loop(
 ) -> Run:
     """Run `step(state, batch, key) -> (state, logs)` over `data`, compiled together with it.
 
-    `state` is any pytree of arrays, and stays usable. `key` is fresh for each seed, epoch and step.
+    `state` is any pytree of arrays, and stays usable. `key` is fresh for each seed, pass and step.
     `logs` is a dict of numbers, each the mean over a batch, or of arrays with a row for each example,
     or `jf.Weighted`; the history has their means over examples. `validate(state)` is called after each epoch,
-    and the dict it returns is logged with the prefix `val_`. The other arguments are those of `Trainer.fit`.
+    and the dict it returns is logged with the prefix `val_`; a dict within it is a named set. The other
+    arguments are those of `Trainer.fit`.
 
     >>> def step(total, batch, key):
     ...     return total + batch.sum(), {"mean": batch.mean()}
@@ -59,8 +63,8 @@ def loop(
         raise UsageError(f"validate must be a function of the state, not {type(validate).__name__}.")
     settings, guesses = Settings.among(locals()), RowGuesses()
 
-    def scored(state: State, batch: Batch, index: Array, epoch_key: Array) -> tuple[State, Scores]:
-        key = jax_key(fold((epoch_key[0], epoch_key[1]), "step", index))
+    def scored(state: State, batch: Batch, index: Array, pass_key: Array) -> tuple[State, Scores]:
+        key = jax_key(fold((pass_key[0], pass_key[1]), "step", index))
         result = on_either_axes(lambda held, batch: step(held[0], batch, held[1]), (state, key), batch)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError("A step must return (state, logs).\n    write:  return state, {}")
@@ -72,18 +76,27 @@ def loop(
             identity = program_identity(lambda state, batch: scored(state, batch, 0, key), state, batch)
         return {"step": {"program": identity}}
 
-    program = step_program(scored, {}, [step])
+    def inputs(seed: int, number: int, offset: int) -> StepInputs:
+        return np.array(run_key(seed, number)), np.int32(offset)
+
+    def in_pass(state: State, batch: Batch, index: Array, inputs: StepInputs) -> tuple[State, Scores]:
+        pass_key, offset = inputs
+        return scored(state, batch, index + offset, pass_key)
+
+    program = step_program(in_pass, {}, [step])
     validation = (
         Validation(partial(_validated, validate), lambda training: None) if validate else Validation()
     )
-    job = Job(program, lambda seed, epoch: np.array(run_key(seed, epoch)), validation, describe=describe)
+    job = Job(program, inputs, validation, describe=describe)
     return Training(job, state, as_batches(data, batch_size, shuffle), settings).run()
 
 
 def _validated(validate: Callable[[State], Mapping[str, Figure]], training: Training) -> Logs:
     logs = validate(training.lend_state())
-    if training.epoch + 1 < training.epochs:
+    if not training.is_last_epoch():
         training.job.program.check_current(training.stepper.state, None)
     if not isinstance(logs, Mapping):
         raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
-    return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(dict(logs)).items()}
+    sets = {name: each for name, each in logs.items() if isinstance(each, Mapping)}
+    logs = by_set({None: {name: v for name, v in logs.items() if name not in sets}, **sets})
+    return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(logs).items()}

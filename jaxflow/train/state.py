@@ -18,9 +18,10 @@ class DataPosition(NamedTuple):
     """A place in the passes over a dataset."""
 
     pass_number: int
-    feed: Json  # the feed's state
+    feed: Json  # the feed's state, or None at the start of the pass
     buffer: Array = None  # the bytes of its arrays, if they are not in the JSON
     recount: bool = False  # whether only the state's count of batches still holds
+    counts_passes: bool = False  # whether `steps` or `validate_every` has set passes apart from epochs
 
 
 def with_average(model: Model, average: Params) -> Model:
@@ -50,7 +51,7 @@ class TrainState:
     seed: jax.Array
     lr_scale: jax.Array
     ema: Params = None
-    # Where `steps_per_epoch` left the data. It is outside the pytree, so that it causes no compilation.
+    # Where a run by steps left the data. It is outside the pytree, so that it causes no compilation.
     _position: DataPosition | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property

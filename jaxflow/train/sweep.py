@@ -147,7 +147,7 @@ class _Together:
         grid = jax.tree.map(lambda *values: narrow(values, "sweep: a seed or hyperparameter"), *points)
         job = Job(
             self.training,
-            step_inputs=lambda seed, epoch: grid,
+            step_inputs=lambda *place: grid,
             validation=self.validation,
             params=lambda leaves: structures[0].unflatten(leaves).model.params,
             make_feed=functools.partial(StackedFeed, seeds),
@@ -161,7 +161,7 @@ class _Together:
         for lane, (structure, own) in enumerate(zip(structures, unstack(whole.state), strict=True)):
             history = {name: [values[lane] for values in epochs] for name, epochs in whole.history.items()}
             position = training.position
-            position = position and position._replace(feed=position.feed[seeds[lane]])
+            position = position and position._replace(feed=position.feed and position.feed[seeds[lane]])
             state = structure.unflatten(own).replace(epoch=epoch, _position=position)
             runs.append(Run(state, history, *points[lane]))
         return runs

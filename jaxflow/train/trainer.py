@@ -19,8 +19,9 @@ from jaxflow.train.run.evaluation import Evaluation, validation
 from jaxflow.train.run.lowering import first_state, lower, model_of
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.progress import Progress
+from jaxflow.train.run.span import optional_count
 from jaxflow.train.run.steps import TrainerSteps, test_inputs
-from jaxflow.train.run.training import Job, Settings, Training, optional_count, seed_number
+from jaxflow.train.run.training import Job, Settings, Training, seed_number
 from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.scoring.totals import Totals, add_scores, check_labels, results
 from jaxflow.train.state import Run, TrainState
@@ -66,13 +67,15 @@ class Trainer:
         model: Model | TrainState,
         data: Data,
         *,
-        epochs: int = 1,
+        epochs: int | None = None,
+        steps: int | None = None,
         batch_size: int | None = None,
         shuffle: bool = True,
         seed: Seed | None = None,
         steps_per_epoch: int | None = None,
         initial_epoch: int | None = None,
         validation_data: Data = None,
+        validate_every: int | None = None,
         validation_steps: int | None = None,
         allow_overlap: bool = False,
         class_weight: Mapping[int, float] | None = None,
@@ -87,13 +90,17 @@ class Trainer:
         Args:
             model: A model, or an earlier run's `state` to carry on from.
             data: A dataset of batches, read as it is, or a tuple of arrays.
-            epochs: The total, counting those that a state or checkpoint has finished.
+            epochs: The total, counting those that a state or checkpoint has finished. 1 by default.
+            steps: In place of `epochs`, the total number of steps, over as many passes as that takes.
             batch_size: Batch `data` first; 32 for arrays. It is the size over all devices.
             shuffle: Whether to shuffle before that batching.
-            seed: Epoch `e` reads `data.iterate(seed, epoch=e)`. The state's, else 0, by default.
+            seed: Pass `e` reads `data.iterate(seed, epoch=e)`. The state's, else 0, by default.
             steps_per_epoch: End an epoch after so many steps; the next carries on where it ended.
             initial_epoch: The number of the first epoch. The state's, else 0, by default.
-            validation_data: Evaluated after each epoch, and logged with the prefix `val_`.
+            validation_data: Evaluated after each epoch, and logged with the prefix `val_`. A dict of
+                datasets is several sets, and `{"web": ...}` is logged with `val_web_`.
+            validate_every: Make an epoch, for the history and callbacks, of each so many steps and of the
+                last few. It changes no batch, and `epochs` still counts passes.
             validation_steps: Evaluate only its first so many batches.
             allow_overlap: Skip the check that refuses validation data whose rows may be trained on.
             class_weight: `{label: weight}`, applied to the training loss. Other labels weigh 1.
@@ -104,16 +111,16 @@ class Trainer:
                 of sharded parameters or of `jax.set_mesh`, if there is one.
             verbose: 0 for silence, 1 for a bar, 2 for lines; "auto" is a bar on a terminal.
         """
-        arguments, steps = locals(), self._steps
-        batches, table = as_batches(data, batch_size, shuffle), steps.class_weights(class_weight)
+        arguments, own = locals(), self._steps
+        batches, table = as_batches(data, batch_size, shuffle), own.class_weights(class_weight)
         job = Job(
-            steps.training,
-            step_inputs=lambda seed, epoch: table,
+            own.training,
+            step_inputs=lambda *place: table,
             validation=validation(
-                steps.testing, lambda stepper: test_inputs(stepper.state), batches, arguments
+                own.testing, lambda stepper: test_inputs(stepper.state), batches, arguments
             ),
             params=lambda state: state.model.params,
-            describe=lambda state, batch: steps.describe(state, batch, table),
+            describe=lambda state, batch: own.describe(state, batch, table),
             start=self._start,
         )
         return Training(job, model, batches, Settings.among(arguments)).run()

@@ -107,7 +107,7 @@ class RunIdentity:
         at = saved_position(snapshot.arrays)
         if at is None or at.pass_number:
             return "the weights of a mixture differ, and the run has been through a whole pass of it"
-        return weights_passed(self._data._stage, at.feed, at.buffer)
+        return at.feed and weights_passed(self._data._stage, at.feed, at.buffer)
 
     def _trace(self, state: State, batch: Shapes) -> None:
         self.batch = batch

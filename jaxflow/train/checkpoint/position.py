@@ -11,7 +11,8 @@ from jaxflow.train.state import DataPosition
 
 def position_arrays(position: DataPosition) -> dict[str, np.ndarray]:
     # Not metadata, since buffered elements can outgrow the 100 MB that safetensors allows that.
-    text = json.dumps({"pass": position.pass_number, "feed": position.feed}).encode()
+    saved = {"pass": position.pass_number, "feed": position.feed, "counts_passes": position.counts_passes}
+    text = json.dumps(saved).encode()
     return {
         "position.json": np.frombuffer(text, np.uint8),
         "position.buffer": np.frombuffer(position.buffer, np.uint8),
@@ -22,4 +23,5 @@ def saved_position(arrays: dict[str, Array], recount: bool = False) -> DataPosit
     if "position.json" not in arrays:
         return None
     saved = parse_json(arrays["position.json"].tobytes(), "A checkpoint's position")
-    return DataPosition(saved["pass"], saved["feed"], arrays.get("position.buffer"), recount=recount)
+    buffer = arrays.get("position.buffer")
+    return DataPosition(saved["pass"], saved["feed"], buffer, recount, saved.get("counts_passes", False))

@@ -48,7 +48,7 @@ def for_one_pass(data: Data) -> Data:
     return jax.tree.map(ArrayColumn, data) if sum(x.nbytes for x in leaves) >= _STREAMED_BYTES else data
 
 
-def as_validation_batches(data: Data, train: Dataset, batch_size: int | None) -> Dataset:
+def as_validation_batches(data: Data, train: Dataset, batch_size: int | None, name: str) -> Dataset:
     """Validation data, which `batch_size` batches unless its elements already look like `train`'s."""
 
     def rank(dataset: Dataset) -> int:
@@ -56,7 +56,7 @@ def as_validation_batches(data: Data, train: Dataset, batch_size: int | None) ->
 
     if isinstance(data, Dataset) and batch_size is not None and rank(data) == rank(train):
         return data
-    return as_batches(data, batch_size, False, "validation_data")
+    return as_batches(data, batch_size, False, name)
 
 
 @dataclass
@@ -67,37 +67,47 @@ class FeedCursor:
     seed: int
     steps: int
     devices: "jax.sharding.Mesh | jax.Device | None"
-    runs_on: bool = False  # whether the end of one pass starts the next
     make_feed: Callable[..., Any] = Feed
+    number: int = 0  # of the pass
+    taken: int = 0  # the batches of it that have been handed out
+    ended: bool = False  # whether it has been found to have no more
     _feed: Any = None
 
     def start(self, number: int) -> None:
-        """Go to the start of a pass."""
+        """Go to the start of a pass, which is opened when it is first read."""
         self.close()
-        self._number = number
-        self._feed = self.make_feed(
-            self.data, seed=self.seed, epoch=number, steps=self.steps, mesh=self.devices
-        )
+        self.number, self.taken, self.ended = number, 0, False
 
     def next(self, limit: int) -> Segment | None:
-        segment = self._feed.next(limit)
-        if segment is None and self.runs_on:
-            self.start(self._number + 1)
-            segment = self._feed.next(limit)
+        """Up to `limit` batches of this pass, or None at its end. A limit of 0 only looks."""
+        segment = self._opened().next(limit)
+        self.ended = segment is None
+        self.taken += 0 if segment is None else segment.stop - segment.start
         return segment
 
     def position(self, buffer: bytearray | None = None) -> DataPosition:
         """With a `buffer`, the bytes of arrays are appended to it, and are not in the JSON."""
-        return DataPosition(self._number, self._feed.get_state(buffer), buffer)
+        feed = None if self._feed is None else self._feed.get_state(buffer)
+        return DataPosition(self.number, feed, buffer)
 
     def seek(self, position: DataPosition) -> None:
         self.start(position.pass_number)
+        if position.feed is None:
+            return
         if position.recount:
-            self._feed.skip_to(position.feed["position"])
+            self._opened().skip_to(position.feed["position"])
         else:
-            self._feed.set_state(position.feed, position.buffer)
+            self._opened().set_state(position.feed, position.buffer)
+        self.taken = position.feed["position"]
 
     def close(self) -> None:
         if self._feed is not None:
             self._feed.close()
             self._feed = None
+
+    def _opened(self) -> Any:
+        if self._feed is None:
+            self._feed = self.make_feed(
+                self.data, seed=self.seed, epoch=self.number, steps=self.steps, mesh=self.devices
+            )
+        return self._feed

@@ -1,25 +1,26 @@
 """One pass of scoring, for `evaluate` and for validation."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
-from jaxflow.core.errors import DataError, Error
+from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
 from jaxflow.core.meshes import no_mesh
 from jaxflow.core.spec import device_dtype, is_numeric
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.saved.identity import check_no_leak
-from jaxflow.train.aliases import Logs, Ranks, Shapes, StepInputs
+from jaxflow.train.aliases import Data, Figure, Logs, Ranks, Shapes, StepInputs
 from jaxflow.train.hooks import Hooks
 from jaxflow.train.run.agreement import check_same_data, check_same_start
 from jaxflow.train.run.cursor import FeedCursor, as_validation_batches
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, StepProgram
 from jaxflow.train.run.progress import Progress
+from jaxflow.train.run.span import optional_count
 from jaxflow.train.run.stepper import Stepper
-from jaxflow.train.run.training import Training, Validation, optional_count, steps_in
+from jaxflow.train.run.training import Training, Validation, steps_in
 
 
 class Evaluation:
@@ -72,34 +73,81 @@ class Evaluation:
 def validation(
     program: StepProgram, inputs: Callable[[Stepper], StepInputs], train: Dataset, given: Mapping[str, Any]
 ) -> Validation:
-    """The pass that the `given` arguments of `fit` ask for. Its step inputs come from training's stepper."""
+    """The passes that the `given` arguments of `fit` ask for. Their step inputs come from training's stepper."""
     if given["validation_data"] is None:
         return Validation()
-    batches = as_validation_batches(given["validation_data"], train, given["batch_size"])
-    if not given["allow_overlap"]:
-        check_no_leak(train, batches)
-    steps = given["validation_steps"]
-    evaluation = Evaluation(program, batches, steps, 0, "validation_data", "validation_steps")
+    evaluations = {}
+    for name, data in _sets(given["validation_data"]).items():
+        label = "validation_data" if name is None else f"validation_data[{name!r}]"
+        batches = as_validation_batches(data, train, given["batch_size"], label)
+        if not given["allow_overlap"]:
+            with _naming(label, only_if=name is not None):
+                check_no_leak(train, batches)
+        evaluations[name] = Evaluation(
+            program, batches, given["validation_steps"], 0, label, "validation_steps"
+        )
 
     def run(training: Training) -> Logs:
-        placement = training.placement
+        placement, logs = training.placement, {}
         with placement.tracing():
             placed = placement.view(inputs(training.stepper))
-            return evaluation.score(placed, placement, training.hooks, Progress(0), training.check_signals)
+            for name, each in evaluations.items():
+                with _naming(each.caller, only_if=name is not None):
+                    logs[name] = each.score(
+                        placed, placement, training.hooks, Progress(0), training.check_signals
+                    )
+        return by_set(logs)
 
     def rehearse(training: Training) -> Ranks | None:
         """Trace a step, reading no data, so that a mistake shows now and not after an epoch."""
-        stepper = training.stepper
-        batch = _usual_batch(batches, stepper.program.one_run(stepper.batch))
-        if batch is None:
-            return None
-        try:
-            return program.ranks(program.plan((), batch, inputs(stepper), training.placement.platform).totals)
-        except Error as error:
-            error.add_note("This is in validation_data.")
-            raise
+        stepper, ranks = training.stepper, {}
+        for name, each in evaluations.items():
+            if (batch := _usual_batch(each.data, stepper.program.one_run(stepper.batch))) is not None:
+                with _naming(each.caller):
+                    plan = program.plan((), batch, inputs(stepper), training.placement.platform)
+                    ranks[name] = program.ranks(plan.totals)
+        return by_set(ranks) if len(ranks) == len(evaluations) else None
 
-    return Validation(run, rehearse, batches)
+    return Validation(run, rehearse, {each.caller: each.data for each in evaluations.values()})
+
+
+def by_set(sets: Mapping[str | None, Mapping[str, Figure]]) -> Logs:
+    """The figures of all the sets in one dict, each after the name of its set, if that has one."""
+    joined: Logs = {}
+    for prefix, figures in sets.items():
+        for own, value in figures.items():
+            name = own if prefix is None else f"{prefix}_{own}"
+            if name in joined:
+                raise ArgumentError(
+                    f"Two validation figures would be named val_{name}. Rename the set {prefix!r}."
+                )
+            joined[name] = value
+    return joined
+
+
+def _sets(data: Data) -> Mapping[str | None, Data]:
+    """A dict of datasets as it is. Anything else, a dict of arrays too, is one set with no name."""
+    if not isinstance(data, Mapping) or not any(isinstance(each, Dataset) for each in data.values()):
+        return {None: data}
+    for name, each in data.items():
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f'A validation set needs a name such as "web", not {name!r}.')
+        if not isinstance(each, Dataset):
+            raise UsageError(
+                f"validation_data[{name!r}] must be a Dataset, as the other sets are, not {type(each).__name__}.\n"
+                "    write:  jf.Dataset.from_tensor_slices(x, y).batch(32)"
+            )
+    return data
+
+
+@contextlib.contextmanager
+def _naming(label: str, only_if: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if only_if:
+            error.add_note(f"This is in {label}.")
+        raise
 
 
 def _usual_batch(data: Dataset, trained_on: Shapes) -> Shapes:

@@ -74,8 +74,9 @@ class Resumer:
                 state = state.replace(ema=from_named(fresh.ema, arrays, "state.model.params"))
         # Saved buffers hold what the old functions made, so in a changed pipeline the place is found by counting.
         position = saved_position(arrays, recount=self._changes.pipeline)
-        # A position in another order means nothing, so the epoch that was under way starts again.
-        steps, position = (0, None) if self._changes.order else (info["steps_in_epoch"], position)
+        steps = info["steps_in_epoch"]
+        if self._changes.order:  # A position in another order means nothing, so its pass starts again.
+            steps, position = 0, position._replace(feed=None) if position and position.counts_passes else None
         callbacks = {name: decode(value, arrays) for name, value in info["callbacks"].items()}
         return (
             state,

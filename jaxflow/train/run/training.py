@@ -28,6 +28,7 @@ from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Plan, StepProgram
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.run.resume import History, Moment, Resumer, saved_totals
+from jaxflow.train.run.span import Span, optional_count
 from jaxflow.train.run.stepper import Stepper
 from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.scoring.totals import Totals
@@ -37,7 +38,9 @@ from jaxflow.train.state import DataPosition, Run, TrainState
 class Settings(NamedTuple):
     """The arguments that `fit`, `loop` and `sweep` share."""
 
-    epochs: int
+    epochs: int | None
+    steps: int | None
+    validate_every: int | None
     seed: Seed | None
     steps_per_epoch: int | None
     initial_epoch: int | None
@@ -58,14 +61,15 @@ class Validation(NamedTuple):
     run: Callable[["Training"], Logs] = lambda training: {}
     # Raises what can be foreseen, and gives the figures that `run` will, or None if only running tells.
     rehearse: Callable[["Training"], Ranks | None] = lambda training: {}
-    data: Dataset | None = None
+    data: Mapping[str, Dataset] = {}  # each set, under the words by which errors name it
 
 
 class Job(NamedTuple):
     """What differs between `fit`, `loop` and `sweep`."""
 
     program: StepProgram
-    step_inputs: Callable[[int, int], StepInputs]  # from the seed and the epoch
+    # From the seed, the number of the pass, and what to add to a step's index in the epoch for that in the pass.
+    step_inputs: Callable[[int, int, int], StepInputs]
     validation: Validation
     params: Callable[[State], Params] | None = None  # the part of the state that an optimiser trains
     describe: Describe | None = None
@@ -89,10 +93,12 @@ class Training:
         self.job, self.data = job, data
         self.placement = Placement(settings.mesh, given)
         self.is_leader = self.placement.is_leader
-        self.epochs = integer(settings.epochs, "epochs", 0)
-        self.steps_per_epoch = optional_count(settings.steps_per_epoch, "steps_per_epoch")
+        self.span = Span.of(
+            settings.epochs, settings.steps, settings.steps_per_epoch, settings.validate_every
+        )
         chunk = optional_count(settings.steps_per_execution, "steps_per_execution")
-        self.total = self.steps_per_epoch or steps_in(data, "fit", "steps_per_epoch")
+        if self.span.steps is None and self.span.steps_per_epoch is None:
+            steps_in(data, "fit", "steps= or steps_per_epoch")
         self.checkpoint = as_checkpoint(settings.checkpoint)
         self.progress = Progress(settings.verbose, self.is_leader)
         self.hooks = Hooks(settings.callbacks, self)
@@ -100,6 +106,9 @@ class Training:
         self.looks_for_nan = True
         self.resumer: Resumer | None = None
         self._unread: _EndedEpoch | None = None
+        self._total: int | None = None  # the steps that the epoch under way will have, if that is known
+        # Whether passes are numbered apart from epochs. `epochs` is then a number of passes.
+        self.counts_passes = self.span.steps is not None or self.span.validate_every is not None
 
         self.stepper = Stepper(
             job.program, self.placement, self.hooks, "train", None, chunk=chunk, on_planned=self._rehearse
@@ -109,8 +118,7 @@ class Training:
         with no_mesh():
             lender.start(lambda: job.start(given))
             self._count_on(settings, given._position if isinstance(given, TrainState) else None)
-        devices, runs_on = self.placement.devices, self.steps_per_epoch is not None
-        self.cursor = FeedCursor(data, self.seed, chunk or MAX_STEPS, devices, runs_on, job.make_feed)
+        self.cursor = FeedCursor(data, self.seed, chunk or MAX_STEPS, self.placement.devices, job.make_feed)
 
     def _count_on(self, settings: Settings, position: DataPosition | None) -> None:
         """Take the seed, the epoch and the step from the arguments, or else from the state."""
@@ -123,7 +131,7 @@ class Training:
         )
         self.steps_before = self.saved_at = int(step)
         unchanged = (self.seed, self.epoch) == (seed_number(seed), epoch)
-        self.position = position if unchanged and self.steps_per_epoch else None
+        self.position = position if unchanged else None
         if carries_on:
             seed, epoch = self.placement.put((np.array(seed_words(self.seed)), np.int32(self.epoch)))
             self.stepper.state = state.replace(seed=seed, epoch=epoch)
@@ -131,6 +139,11 @@ class Training:
     @property
     def step(self) -> int:
         return self.steps_before + self.stepper.steps
+
+    @property
+    def _keeps_place(self) -> bool:
+        """Whether an epoch may begin elsewhere than at the start of the pass with its number."""
+        return self.counts_passes or self.span.steps_per_epoch is not None
 
     def run(self) -> Run:
         stepper = self.stepper
@@ -140,7 +153,7 @@ class Training:
             snapshot = identity = None
             if self.checkpoint is not None and self.job.describe:
                 identity = RunIdentity(
-                    stepper.state, self.data, self.seed, self.steps_per_epoch, self._describe
+                    stepper.state, self.data, self.seed, self.span.steps_per_epoch, self._describe
                 )
             self._check_same_run(identity and identity.pipeline)
             if self.checkpoint and identity:
@@ -157,13 +170,14 @@ class Training:
             else:
                 self._seek(exactly=False)
             del snapshot
-            while self.epoch < self.epochs and not self.hooks.stopped and self._run_epoch():
+            while not self.hooks.stopped and self._has_epoch() and self._run_epoch():
                 pass
+            self._catch_up()
             if self.resumer:
                 self.resumer.wait()
                 self.check_signals(wait=True)
             self.hooks.call("on_train_end", {name: values[-1] for name, values in self.history.items()})
-            self.position = self.cursor.position() if self.cursor.runs_on else None
+            self.position = self._position() if self._keeps_place else None
             self.reclaim_state()
         state = self.placement.for_caller(stepper.state)
         if isinstance(state, TrainState):
@@ -182,14 +196,14 @@ class Training:
             self.interrupts.leave(number)
 
     def _check_same_run(self, pipeline: Json) -> None:
-        processes, validation_data = self.placement.processes, self.job.validation.data
+        processes = self.placement.processes
         settings = {
             "seed": self.seed,
-            "epochs": self.epochs,
+            **self.span._asdict(),
             "initial_epoch": self.epoch,
-            "steps_per_epoch": self.steps_per_epoch,
             "steps_per_execution": self.stepper.chunk,
             "use of validation": self.job.validation != Validation(),
+            "validation sets": list(self.job.validation.data),
             "use of batch hooks": [self.hooks.wants_steps("train"), self.hooks.wants_steps("test")],
             "use of TerminateOnNaN": self.hooks.halts,
             "use of a checkpoint": self.checkpoint is not None,
@@ -197,15 +211,17 @@ class Training:
         }
         check_same_start(processes, settings, self.stepper.state, "state")
         check_same_data(processes, self.data, "the data", pipeline)
-        if validation_data is not None:
-            check_same_data(processes, validation_data, "validation_data")
+        for name, validation_data in self.job.validation.data.items():
+            check_same_data(processes, validation_data, name)
 
     def _describe(self, state: Shapes, batch: Shapes) -> Json:
         with self.placement.tracing():
             return self.job.describe and self.job.describe(state, batch)
 
     def _step_inputs(self) -> StepInputs:
-        return self.placement.put(self.job.step_inputs(self.seed, self.epoch))
+        cursor = self.cursor
+        place = (cursor.number, cursor.taken - self.stepper.steps) if self.counts_passes else (self.epoch, 0)
+        return self.placement.put(self.job.step_inputs(self.seed, *place))
 
     def _resume(self, resumer: Resumer, snapshot: Snapshot) -> None:
         stepper = self.stepper
@@ -216,7 +232,7 @@ class Training:
         self.epoch, self.position = moment.epoch, moment.position or self.position
         self.hooks.set_states(moment.callbacks)
         # An epoch that is already longer than a new steps_per_epoch is counted afresh from here.
-        if 0 < moment.steps_in_epoch <= (self.steps_per_epoch or moment.steps_in_epoch):
+        if 0 < moment.steps_in_epoch <= (self.span.steps_per_epoch or moment.steps_in_epoch):
             batch = resumer.identity.batch
             with self.placement.tracing():
                 empty = stepper.prepare(self._first_batch() if batch is None else batch).totals
@@ -240,27 +256,74 @@ class Training:
 
     def _seek(self, exactly: bool) -> None:
         """Go to where the checkpoint or the state left the data. A state may have been given other data."""
-        if self.position is not None:
+        position = self.position
+        if position and position.counts_passes and not self.span.steps_per_epoch:
+            self.counts_passes = True
+        if position and (self._keeps_place or self.stepper.steps):
             with contextlib.nullcontext() if exactly else contextlib.suppress(StateError):
-                return self.cursor.seek(self.position)
-        if self.cursor.runs_on:
-            self.cursor.start(self.epoch)
+                return self.cursor.seek(position)
+        self.cursor.start(position.pass_number if position and position.counts_passes else self.epoch)
+
+    def _position(self, buffer: bytearray | None = None) -> DataPosition:
+        return self.cursor.position(buffer)._replace(counts_passes=self.counts_passes)
+
+    def _has_epoch(self) -> bool:
+        """Whether there is an epoch to begin or to finish. A pass that the last one used up is left behind."""
+        span, cursor, is_under_way = self.span, self.cursor, bool(self.stepper.steps)
+        if span.steps is not None and self.step >= span.steps:
+            return is_under_way and self.step == span.steps
+        if self.counts_passes and not is_under_way and cursor.taken and cursor.next(0) is None:
+            cursor.start(cursor.number + 1)
+        return span.epochs is None or (cursor.number if self.counts_passes else self.epoch) < span.epochs
+
+    def is_last_epoch(self) -> bool:
+        """Whether the run is known to end with the steps that it has taken."""
+        if self.span.epochs is None:
+            return self.step == self.span.steps
+        if self.counts_passes:
+            return self._pass_is_over() and self.cursor.number + 1 == self.span.epochs
+        return self.epoch + 1 == self.span.epochs
+
+    def _pass_is_over(self) -> bool:
+        return self.cursor.ended or self.cursor.taken == self.data._known_length
+
+    def _take_steps(self, limit: int | None) -> None:
+        """The steps of an epoch, from as many passes as it takes."""
+        stepper, cursor = self.stepper, self.cursor
+        while True:
+            stepper.inputs = self._step_inputs()
+            with self.placement.tracing():
+                stepper.run(cursor, limit, self.progress, self._between_chunks)
+            is_last_pass = self.counts_passes and cursor.number + 1 == self.span.epochs
+            if not (cursor.ended and cursor.taken and self.span.crosses_passes) or is_last_pass:
+                return
+            cursor.start(cursor.number + 1)
+
+    def _expected_steps(self, limit: int | None) -> int | None:
+        span, cursor, length = self.span, self.cursor, self.data._known_length
+        if length is None or span.steps_per_epoch or (span.validate_every and span.steps):
+            return limit
+        passes = span.epochs - cursor.number if span.validate_every and span.epochs else 1
+        left = self.stepper.steps + passes * length - cursor.taken
+        return left if limit is None else min(left, limit)
 
     def _run_epoch(self) -> bool:
         """Returns whether there is data for another."""
-        stepper, epoch = self.stepper, self.epoch
+        stepper, cursor, epoch = self.stepper, self.cursor, self.epoch
         if not stepper.steps:
-            if not self.cursor.runs_on:
-                self.cursor.start(epoch)
+            if not self._keeps_place:
+                cursor.start(epoch)
             self.hooks.call("on_epoch_begin", epoch, {})
-        stepper.inputs = self._step_inputs()
+        limit = self.span.limit(self.step, stepper.steps)
+        self._total = self._expected_steps(limit)
         if self._unread is None:
             self._show_epoch()
-        with self.placement.tracing():
-            stepper.run(self.cursor, self.steps_per_epoch, self.progress, self._between_chunks)
-        self._catch_up()
+        self._take_steps(limit)
+        if self._unread:
+            self._catch_up()
+            self._show_epoch()
         cut_short = stepper.diverged or self.hooks.stopped
-        ran_out = not cut_short and stepper.steps < (self.steps_per_epoch or 1)
+        ran_out = not cut_short and cursor.ended and not cursor.taken
         if ran_out:
             warnings.warn(
                 f"The data ran out at step {stepper.steps} of epoch {epoch + 1}, so training stopped. A "
@@ -274,13 +337,16 @@ class Training:
                 callback._on_divergence()
         elif cut_short:
             self._save_steps()  # so that a later call finishes this epoch
-        self._end_epoch(is_last=cut_short or ran_out or epoch + 1 == self.epochs)
+        self._end_epoch(is_last=cut_short or ran_out or self.is_last_epoch())
+        if self.counts_passes and cursor.taken and self._pass_is_over():
+            cursor.start(cursor.number + 1)
         if self.resumer and not cut_short:
             self._save(self.resumer)
         return not ran_out
 
     def _show_epoch(self) -> None:
-        self.progress.begin(f"epoch {self.epoch + 1}/{self.epochs}", self.total)
+        end = self.steps_before + self._total if self._total else 0
+        self.progress.begin(self.span.title(self.epoch, end, self.counts_passes), self._total)
 
     def _end_epoch(self, is_last: bool) -> None:
         stepper = self.stepper
@@ -308,7 +374,6 @@ class Training:
             logs = self._read(ended, is_last=False)
             self.progress.end(ended.steps, logs)
             self.history = _extended(self.history, logs)
-            self._show_epoch()
 
     def _read(self, ended: _EndedEpoch, is_last: bool) -> Logs:
         logs = self.job.program.result(ended.totals)
@@ -331,14 +396,15 @@ class Training:
 
     def _between_chunks(self) -> int | None:
         self.reclaim_state()
-        if self.stepper.steps:
+        if self.stepper.steps and self._unread:
             self._catch_up()
+            self._show_epoch()
         if self.resumer is None:
             return None
         self.resumer.poll()
         self.check_signals()
         every = self.resumer.checkpoint.every_steps
-        if every and self.step % every == 0 and self.stepper.steps != self.total:
+        if every and self.step % every == 0 and self.stepper.steps != self._total:
             self._save_steps()
         return every and every - self.step % every
 
@@ -350,7 +416,7 @@ class Training:
     def _save(self, resumer: Resumer) -> None:
         """Queue a copy of everything, to be written while training goes on."""
         stepper = self.stepper
-        position = self.cursor.position(bytearray()) if stepper.steps or self.cursor.runs_on else None
+        position = self._position(bytearray()) if stepper.steps or self._keeps_place else None
         moment = Moment(self.step, self.epoch, stepper.steps, position, self.hooks.get_states())
         history = functools.partial(self._sound_history, self.history, self._unread, stepper.totals)
         resumer.save(stepper.state, moment, stepper.totals, stepper.batch, history)
@@ -365,10 +431,6 @@ class Training:
             if self.hooks.halts and jax.device_get(totals.diverged):
                 return None
         return history if unread is None else _extended(history, self.job.program.result(unread.totals))
-
-
-def optional_count(value: int | None, name: str) -> int | None:
-    return None if value is None else integer(value, name, 1)
 
 
 def steps_in(data: Dataset, caller: str, limit: str) -> int | None:
