@@ -100,7 +100,7 @@ class TrainerSteps:
         if (hidden := hides_nan(found.scored.weighted)) is not None:
             scores = scores._replace(hid_nan=hidden & jnp.isfinite(found.value))
         state = TrainState(model, opt_state, state.step + 1, state.epoch, state.seed, state.lr_scale, ema)
-        return state, scores
+        return state, scores._replace(gradients=found.params)
 
     def test(self, nothing: State, batch: Batch, index: Array, inputs: TestInputs) -> tuple[State, Scores]:
         model, step, seed = inputs

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import DataError, UsageError
-from jaxflow.train.aliases import Array, Batch, Logs, Metrics, Outputs, State, Sum, Targets, Weight
+from jaxflow.train.aliases import Array, Batch, Logs, Metrics, Outputs, Params, State, Sum, Targets, Weight
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product, unmasked
 
@@ -37,6 +37,7 @@ class Scores(NamedTuple):
     metric_inputs: dict[str, tuple[Outputs, Targets, Weight]]
     bad_label: Array = None
     hid_nan: Array = None  # whether a weight of 0 kept a NaN out of a finite loss; None without weights
+    gradients: Params = None  # what the optimiser was given; read only at the steps that log their norm
 
 
 class Totals(NamedTuple):
