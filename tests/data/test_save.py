@@ -46,6 +46,7 @@ def small_files(monkeypatch):
     """Several units, shards and blocks from a few rows."""
     monkeypatch.setattr(save_units, "_UNITS", 4)
     monkeypatch.setattr(save_units, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(save_units, "_LEAST_COPIED_BYTES", 1)
     monkeypatch.setattr(writing, "BLOCK_BYTES", 300)
     monkeypatch.setattr(writing, "SHARD_BYTES", 3000)
 

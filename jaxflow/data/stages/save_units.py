@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxflow.core.spec import spec_bytes
-from jaxflow.data.protocol.stage import Stage, Unary, rebuilt
+from jaxflow.data.protocol.stage import Stage, Unary, rebuilt, walk
 from jaxflow.data.protocol.stored_blocks import stored_blocks
 from jaxflow.data.saved.shards.writing import SHARD_BYTES
 from jaxflow.data.sources.unindexed import Unindexed, with_indexes
@@ -17,7 +17,8 @@ from jaxflow.data.stages.lengths import Countable, planned
 from jaxflow.data.stages.slice import Slice
 
 # Work is cut into this many units, unless they would be too quick to be worth a file, or too large for one.
-_UNITS, _LEAST_BYTES, _MOST_BYTES = 64, 2**17, SHARD_BYTES // 2
+_UNITS, _MOST_BYTES = 64, SHARD_BYTES // 2
+_LEAST_BYTES, _LEAST_COPIED_BYTES = 2**17, 2**24  # of elements that are computed, and that are only copied
 # So many files can be divided as they are. Fewer are first indexed, and then divided by rows.
 _ENOUGH_FILES = 16
 _ROLES = ("map", "host_map", "filter")
@@ -106,4 +107,5 @@ def _file_edges(sizes: Sequence[int]) -> list[int]:
 
 
 def _least_rows(stage: Stage) -> int:
-    return _LEAST_BYTES // max(stage.cost.element_bytes, 1)
+    is_computed = stage.traits.computed or any(each.traits.inspects for each in walk(stage))
+    return (_LEAST_BYTES if is_computed else _LEAST_COPIED_BYTES) // max(stage.cost.element_bytes, 1)

@@ -14,7 +14,7 @@ from jaxflow.core.sequences import Offsets, Sequences, ranges
 from jaxflow.core.spec import Spec
 from jaxflow.data.protocol.measuring import Measure
 from jaxflow.data.saved.shards.manifest import Manifest
-from jaxflow.data.saved.shards.pages import Numbers, Pages, open_pages
+from jaxflow.data.saved.shards.pages import Numbers, Pages, joined_ranges, open_pages
 
 _SEARCHED_AT_ONCE = 2**20  # offsets
 
@@ -55,8 +55,12 @@ class ShardColumn(LazyColumn):
             return no_rows(self._spec)
         blocks, own, order = self._located(rows)
         starts, stops = self._steps(blocks, own)
-        items = self._items(blocks, starts, stops)
         shapes = self._shapes(blocks, own, stops - starts)
+        if shape == (None,) and not self._field.is_text:
+            mapped = self._pages.in_place(blocks, self._buffer["values"], starts, stops, self._spec.dtype)
+            if mapped is not None:
+                return mapped[order]
+        items = self._items(blocks, starts, stops)
         if None not in shape:
             return items.reshape(len(own), *shape).take(order, axis=0)
         if None not in shape[1:]:
@@ -79,7 +83,7 @@ class ShardColumn(LazyColumn):
         return self._shapes(blocks, own, stops - starts)[order, 0]
 
     def stored_offsets(self) -> Offsets | None:
-        if "offsets" not in self._buffer or self._field.keeps_shapes:
+        if "offsets" not in self._buffer or self._field.keeps_shapes or not len(self):
             return None
         return Offsets(int(self._steps_before[-1]), self._before, self._find)
 
@@ -121,13 +125,14 @@ class ShardColumn(LazyColumn):
             raise self._damaged(blocks[is_wrong][0], "has offsets that do not end where the manifest says")
 
     def _located(self, rows: np.ndarray) -> tuple[Numbers, Numbers, Numbers]:
-        """The blocks of the distinct rows, ascending, and their places there; and which of them each row is."""
-        is_ascending = (rows[1:] > rows[:-1]).all()
-        distinct, order = (
-            (rows, np.arange(len(rows))) if is_ascending else np.unique(rows, return_inverse=True)
-        )
-        blocks = np.searchsorted(self.edges, distinct, side="right") - 1
-        return blocks, distinct - self.edges[blocks], order
+        """The rows' blocks and their places there, grouped by shard; and where among those each row has gone."""
+        blocks, order = np.searchsorted(self.edges, rows, side="right") - 1, np.arange(len(rows))
+        shards = self._pages.shard_of.take(blocks, mode="clip")  # `_before` is asked about the end too.
+        if (shards[1:] < shards[:-1]).any():
+            # NumPy sorts small integers in linear time.
+            grouped = np.argsort(shards.astype(np.min_scalar_type(shards.max())), kind="stable")
+            blocks, rows, order[grouped] = blocks[grouped], rows[grouped], order.copy()
+        return blocks, rows - self.edges[blocks], order
 
     def _steps(self, blocks: Numbers, rows: Numbers) -> tuple[Numbers, Numbers]:
         """Where each row starts and stops in its block, counted in the field's steps."""
@@ -139,11 +144,8 @@ class ShardColumn(LazyColumn):
         """Where each of these ranges of rows or strings starts and stops, by a buffer of offsets."""
         if not (is_filled := starts < stops).any():
             return starts[:0], stops[:0]
-        blocks, starts, stops = blocks[is_filled], starts[is_filled], stops[is_filled]
         # Neighbours share an offset, and so are read as one range.
-        is_apart = (starts[1:] != stops[:-1]) | (blocks[1:] != blocks[:-1])
-        leading, ending = np.append(True, is_apart), np.append(is_apart, True)
-        blocks, starts, stops = blocks[leading], starts[leading], stops[ending]
+        blocks, starts, stops = joined_ranges(blocks[is_filled], starts[is_filled], stops[is_filled])
         offsets = self._pages.gather(blocks, self._buffer[name], starts, stops + 1, 8).view(np.int64)
         places = ranges(np.cumsum(stops + 1 - starts) - (stops + 1 - starts), stops - starts)
         return offsets[places], offsets[places + 1]
@@ -169,9 +171,8 @@ class ShardColumn(LazyColumn):
         if not field.step:
             return np.zeros(0, object if field.is_text else field.dtype)
         if not field.is_text:
-            return self._pages.gather(blocks, values, starts, stops, field.step * field.dtype.itemsize).view(
-                field.dtype
-            )
+            width, again = field.step * field.dtype.itemsize, "offsets" in self._buffer
+            return self._pages.gather(blocks, values, starts, stops, width, again=again).view(field.dtype)
         if (is_wrong := (starts < 0) | (stops < starts) | (stops > 2**60 // field.step)).any():
             raise self._damaged(blocks[is_wrong][0], "has offsets that lead nowhere")
         firsts, ends = self._bounds("text", blocks, starts * field.step, stops * field.step)

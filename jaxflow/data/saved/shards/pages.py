@@ -3,6 +3,8 @@
 import abc
 import collections
 import itertools
+import math
+import operator
 import os
 import threading
 import zlib
@@ -15,7 +17,7 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.files import file_errors
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.paths import File, Location, in_parallel
-from jaxflow.core.sequences import ranges
+from jaxflow.core.sequences import Sequences, ranges
 from jaxflow.data.saved.shards.manifest import Shard
 
 Numbers = np.ndarray  # int64
@@ -24,6 +26,7 @@ REPAIR = '\n    restore it from a copy, or save the dataset again with if_exists
 # From this many bytes on, ranges are quicker to copy one by one than through an index of each word.
 _LONG_RANGE = 512
 _MOST_MAPS = 2**14  # a quarter of what Linux allows a process
+_STAMP = operator.attrgetter("st_size", "st_mtime_ns")
 _KEPT_BYTES = 2**24
 _PARALLEL_SHARDS = 16
 
@@ -46,8 +49,46 @@ class Pages(abc.ABC):
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.shards, self.files, len(self._places))
 
-    def gather(self, blocks: Numbers, buffer: int, starts: Numbers, stops: Numbers, width: int) -> np.ndarray:
-        """The bytes of ranges of items, `width` bytes each, end to end. Range i is in a buffer of `blocks[i]`."""
+    def gather(
+        self,
+        blocks: Numbers,
+        buffer: int,
+        starts: Numbers,
+        stops: Numbers,
+        width: int,
+        *,
+        again: bool = False,
+    ) -> np.ndarray:
+        """The bytes of ranges of items, `width` bytes each, end to end. Range i is in a buffer of `blocks[i]`.
+
+        `again` says that these blocks were read a moment ago, so that their files need no second look.
+        """
+        shards, starts, stops = self._located(blocks, buffer, starts, stops, width)
+        if not (is_filled := starts < stops).all():
+            shards, starts, stops = shards[is_filled], starts[is_filled], stops[is_filled]
+        if not len(starts):
+            return np.zeros(0, np.uint8)
+        shards, starts, stops = joined_ranges(shards, starts, stops)
+        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        sources, moved = self._sources(shards, cuts, starts, stops, again)
+        return _copied(sources, cuts, moved, stops - starts, math.gcd(width, 8))
+
+    def in_place(
+        self, blocks: Numbers, buffer: int, starts: Numbers, stops: Numbers, dtype: np.dtype
+    ) -> Sequences | None:
+        """Like `gather` with `again`, but with no copy, if these blocks, which are grouped by shard, lie in one map."""
+        width = dtype.itemsize
+        if self.is_remote or 8 % width or self.shard_of[blocks[0]] != self.shard_of[blocks[-1]]:
+            return None
+        shards, starts, stops = self._located(blocks, buffer, starts, stops, width)
+        # An empty range at the very end would start on no page.
+        (mapped,), _ = self._sources(shards, [0, len(shards)], np.minimum(starts, stops - 1), stops, True)
+        return Sequences(mapped.view(dtype), starts // width, stops // width)
+
+    def _located(
+        self, blocks: Numbers, buffer: int, starts: Numbers, stops: Numbers, width: int
+    ) -> tuple[Numbers, Numbers, Numbers]:
+        """The shard of each range of items, and the bytes at which it starts and stops there."""
         shards = self.shard_of[blocks]
         if not self._has_index[shards].all():
             unread = np.unique(shards[~self._has_index[shards]]).tolist()
@@ -57,17 +98,7 @@ class Pages(abc.ABC):
             raise self.damaged(
                 shards[is_wrong][0], "its rows do not lie where the manifest and its offsets say"
             )
-        if not (is_filled := starts < stops).all():
-            shards, first, starts, stops = (each[is_filled] for each in (shards, first, starts, stops))
-        if not len(starts):
-            return np.zeros(0, np.uint8)
-        starts, stops = first + starts * width, first + stops * width
-        is_apart = (starts[1:] != stops[:-1]) | (shards[1:] != shards[:-1])
-        leading, ending = np.append(True, is_apart), np.append(is_apart, True)
-        shards, starts, stops = shards[leading], starts[leading], stops[ending]
-        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
-        sources, moved = self._sources(shards, cuts, starts, stops)
-        return _copied(sources, cuts, moved, stops - starts, np.gcd(width, 8))
+        return shards, first + starts * width, first + stops * width
 
     def damaged(self, shard: int, cause: str) -> Error:
         return ChangedFileError(
@@ -80,15 +111,14 @@ class Pages(abc.ABC):
 
     @abc.abstractmethod
     def _sources(
-        self, shards: Numbers, cuts: list[int], starts: Numbers, stops: Numbers
+        self, shards: Numbers, cuts: list[int], starts: Numbers, stops: Numbers, again: bool
     ) -> tuple[list[np.ndarray], Numbers]:
         """For the ranges between each two `cuts`, checked bytes that hold them; and where each range starts there."""
 
-    def _pages(self, shards: Numbers, starts: Numbers, stops: Numbers) -> Numbers:
-        """The pages that these ranges touch, with repeats. They are numbered through all the shards."""
-        shift = self._shift[shards]
-        first = starts >> shift
-        return ranges(self._first_page[shards] + first, ((stops - 1) >> shift) - first + 1)
+    def _pages(self, shards: Numbers, starts: Numbers, stops: Numbers) -> tuple[Numbers, Numbers]:
+        """The first and the last page of each range. They are numbered through all the shards."""
+        shift, before = self._shift[shards], self._first_page[shards]
+        return before + (starts >> shift), before + ((stops - 1) >> shift)
 
     def _check(self, shard: int, page: int, data: bytes | np.ndarray) -> None:
         if zlib.crc32(data) != self._checksums[page]:  # type: ignore[arg-type]
@@ -111,7 +141,12 @@ class Pages(abc.ABC):
             places = np.array(index["buffers"], np.int64).reshape(len(shard.blocks), len(self._places), 2)
             checksums = np.array(index["crc32"], np.uint32).reshape(pages.stop - pages.start)
             starts, sizes = places[..., 0], places[..., 1]
-            if (places < 0).any() or (sizes > shard.tail - starts).any() or (starts % 8).any():
+            if (
+                (places < 0).any()
+                or (sizes > shard.tail - starts).any()
+                or (starts % 8).any()
+                or not starts.all()
+            ):
                 raise ValueError("a buffer lies outside the file")
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise self.damaged(number, f"its index does not fit the manifest ({error})") from None
@@ -128,11 +163,15 @@ class _MappedPages(Pages):
         self._maps: dict[int, np.ndarray] = {}
 
     def _sources(
-        self, shards: Numbers, cuts: list[int], starts: Numbers, stops: Numbers
+        self, shards: Numbers, cuts: list[int], starts: Numbers, stops: Numbers, again: bool
     ) -> tuple[list[np.ndarray], Numbers]:
         numbers = shards[cuts[:-1]].tolist()
+        if not again:
+            self._look_at(numbers)
         maps = [self._mapped(number) for number in numbers]
-        pages = self._pages(shards, starts, stops)
+        first, last = self._pages(shards, starts, stops)
+        is_unsure = np.flatnonzero(~(self._is_checked[first] & self._is_checked[last]) | (last - first > 1))
+        pages = ranges(first[is_unsure], (last - first + 1)[is_unsure])
         if len(pages := pages[~self._is_checked[pages]]):
             pages, map_of = np.unique(pages), dict(zip(numbers, maps, strict=True))
             owners = np.searchsorted(self._first_page, pages, side="right") - 1
@@ -141,14 +180,17 @@ class _MappedPages(Pages):
             self._is_checked[pages] = True
         return maps, starts
 
+    def _look_at(self, shards: list[int]) -> None:
+        """Touching a map past the end of a file that has been cut kills the process, so each read looks first."""
+        for shard in shards:
+            try:
+                is_same = _STAMP(os.stat(self._paths[shard])) == self._stamps[shard]
+            except OSError:
+                is_same = False
+            if not is_same:
+                self.files[shard].open().close()  # raises, saying what became of it
+
     def _mapped(self, shard: int) -> np.ndarray:
-        # Touching a map past the end of a file that has been cut kills the process, so each read looks first.
-        try:
-            status = os.stat(self._paths[shard])
-        except OSError:
-            status = None
-        if status is None or (status.st_size, status.st_mtime_ns) != self._stamps[shard]:
-            self.files[shard].open().close()  # raises, saying what became of it
         if (mapped := self._maps.get(shard)) is None:
             # Unlike Python's own, pyarrow's maps hold no file open.
             path = self._paths[shard]
@@ -169,12 +211,13 @@ class _FetchedPages(Pages):
         self._kept_bytes, self._lock = 0, threading.Lock()
 
     def _sources(
-        self, shards: Numbers, cuts: list[int], starts: Numbers, stops: Numbers
+        self, shards: Numbers, cuts: list[int], starts: Numbers, stops: Numbers, again: bool
     ) -> tuple[list[np.ndarray], Numbers]:
         def fetched(span: slice) -> tuple[np.ndarray, Numbers]:
             shard, own = int(shards[span.start]), starts[span]
-            pages, size = np.unique(self._pages(shards[span], own, stops[span])), self.shards[shard].page
-            places = np.searchsorted(pages, self._first_page[shard] + own // size) * size + own % size
+            first, last = self._pages(shards[span], own, stops[span])
+            pages, size = np.unique(ranges(first, last - first + 1)), self.shards[shard].page
+            places = np.searchsorted(pages, first) * size + own % size
             return np.frombuffer(b"".join(self._fetch(shard, pages.tolist())), np.uint8), places
 
         spans = itertools.starmap(slice, itertools.pairwise(cuts))
@@ -224,17 +267,26 @@ def open_pages(folder: Location, shards: Sequence[Shard], buffers: int) -> Pages
     return (_MappedPages if folder.local else _FetchedPages)(shards, files, buffers)
 
 
+def joined_ranges(owners: Numbers, starts: Numbers, stops: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+    """The same ranges, with those that follow one another in one shard or block made one."""
+    is_apart = (starts[1:] != stops[:-1]) | (owners[1:] != owners[:-1])
+    if is_apart.all():
+        return owners, starts, stops
+    lasts = np.append(np.flatnonzero(is_apart), len(starts) - 1)
+    firsts = np.append(0, lasts[:-1] + 1)
+    return owners[firsts], starts[firsts], stops[lasts]
+
+
 def _copied(
     sources: list[np.ndarray], cuts: list[int], starts: Numbers, sizes: Numbers, word: int
 ) -> np.ndarray:
     """Ranges of bytes, end to end. A single one is not copied. All are made of whole words."""
     if len(starts) == 1:
         return sources[0][starts[0] : starts[0] + sizes[0]]
-    spans = zip(sources, cuts, cuts[1:], strict=False)
     if sizes.sum() >= _LONG_RANGE * len(sizes):
-        slices = list(map(slice, starts.tolist(), (starts + sizes).tolist()))
-        pieces = [map(source.data.__getitem__, slices[first:stop]) for source, first, stop in spans]
-        return np.frombuffer(b"".join(itertools.chain(*pieces)), np.uint8)
+        owners = itertools.chain(*map(itertools.repeat, sources, np.diff(cuts).tolist()))
+        spans = zip(owners, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return np.concatenate([source[start:stop] for source, start, stop in spans])
     counts, dtype = sizes // word, np.dtype(f"u{word}")
     index, ends = ranges(starts // word, counts), np.append(0, np.cumsum(counts))[cuts].tolist()
     words = [source.view(dtype)[index[a:b]] for source, a, b in zip(sources, ends, ends[1:], strict=False)]
