@@ -106,7 +106,7 @@ class Trainer:
             class_weight: `{label: weight}`, applied to the training loss. Other labels weigh 1.
             callbacks: See `jf.callbacks`.
             checkpoint: Where to save, and to resume from.
-            steps_per_execution: The most steps in one dispatch. It changes no result.
+            steps_per_execution: The most steps queued at once. It changes no result.
             mesh: A mesh whose first axis splits each batch, or "auto" for all devices. By default, that
                 of sharded parameters or of `jax.set_mesh`, if there is one.
             verbose: 0 for silence, 1 for a bar, 2 for lines; "auto" is a bar on a terminal.
