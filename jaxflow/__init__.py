@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from jaxflow.train.checkpoint.checkpoint import Checkpoint
     from jaxflow.train.loop import loop
     from jaxflow.train.model.model import Model
+    from jaxflow.train.run.splitting import fsdp
     from jaxflow.train.scoring.weights import Weighted
     from jaxflow.train.sweep import sweep
     from jaxflow.train.trainer import Trainer
@@ -65,6 +66,7 @@ _HOMES = {
     "Trainer": "train.trainer",
     "UNKNOWN": "data.protocol.extent",
     "Weighted": "train.scoring.weights",
+    "fsdp": "train.run.splitting",
     "load": "graph.saving",
     "load_graphdef": "graph.graphdef",
     "loop": "train.loop",
@@ -104,6 +106,7 @@ __all__ = [
     "Weighted",
     "callbacks",
     "datasets",
+    "fsdp",
     "image",
     "io",
     "load",

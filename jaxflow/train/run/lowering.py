@@ -1,7 +1,6 @@
 """The program of a run, lowered on shapes alone: nothing is allocated, and the devices may be absent."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 
 import jax
@@ -13,12 +12,13 @@ from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.meshes import chosen_sharding, context_mesh, names_axes, no_mesh
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.readers.feed import first_shapes
-from jaxflow.train.aliases import Array, PyTree, Shapes, StepInputs
+from jaxflow.train.aliases import Array, KeyPath, PyTree, Shapes, StepInputs
 from jaxflow.train.hooks import Hooks
 from jaxflow.train.model.model import Model
 from jaxflow.train.model.optimizer import offloaded_with
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Mode, StepProgram, Tally
+from jaxflow.train.run.splitting import check_maker, sizing
 from jaxflow.train.run.steps import check_model
 from jaxflow.train.state import TrainState
 from jaxflow.train.trees import shapes_of
@@ -52,7 +52,7 @@ def lower(
 
 def model_of(given: Model | TrainState | Callable[[], Model], mesh: Mesh | str | None) -> Model | TrainState:
     """What was given, or the shapes that it makes. Shapes that were traced name no devices, and get the mesh's."""
-    model = given if isinstance(given, Model | TrainState) else _made_by(given)
+    model = given if isinstance(given, Model | TrainState) else _made_by(given, mesh)
     known = mesh if isinstance(mesh, Mesh) else context_mesh()
 
     def with_devices(leaf: Array) -> Array:
@@ -68,16 +68,19 @@ def model_of(given: Model | TrainState | Callable[[], Model], mesh: Mesh | str |
     return jax.tree.map(with_devices, model)
 
 
-def _made_by(make: Callable[[], Model]) -> Model:
-    try:
-        inspect.signature(make).bind()
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"lower takes a jf.Model, or a function of no arguments that makes one, not {type(make).__name__}.\n"
-            "    write:  trainer.lower(lambda: make_model(key), data)"
-        ) from None
-    traced = jax.jit(lambda: make()).trace()
-    model = traced.out_info
+def _made_by(make: Callable[[], Model], mesh: Mesh | str | None) -> Model:
+    check_maker(make, "lower", "trainer.lower(lambda: make_model(key), data)")
+    planned: dict[KeyPath, jax.ShapeDtypeStruct] = {}  # the shapes that `fsdp` gave, which jit cannot return
+
+    def arrays() -> Model:
+        model = make()
+        leaves = jax.tree.leaves_with_path(model)
+        planned.update((path, leaf) for path, leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
+        return jax.tree.map_with_path(lambda path, leaf: 0 if path in planned else leaf, model)
+
+    with sizing(mesh):
+        traced = jax.jit(arrays).trace()
+    model = jax.tree.map_with_path(planned.get, traced.out_info)
     check_model(model)
     if not _is_split(model) and (_splits(traced.jaxpr) or _is_split(traced.jaxpr.consts)):
         raise UsageError(
