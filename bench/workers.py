@@ -11,7 +11,7 @@ from bench.corpus import mixed_documents
 from bench.work import Adds, Contender, Pass, Work, faster, within
 
 SECONDS_A_RECORD = 0.5e-3
-# One core would take a quarter of a minute for each pass, so it reads a part.
+# One core would take 20 seconds for each pass, so it reads a part.
 ONE_CORE_SHARE = 0.1
 
 
@@ -138,7 +138,7 @@ WORKS = {
     ),
     "host-processes": _checksum_work(
         "Pure Python at 0.5 ms a record, on two processes that each pass starts",
-        30_000,
+        40_000,
         {
             "jaxflow": _jaxflow(num_parallel_calls=2, executor="processes"),
             "one core": Contender(one_core, share=ONE_CORE_SHARE),

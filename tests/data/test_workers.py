@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -184,6 +185,13 @@ def test_an_interrupted_reader_stops_its_workers_and_can_go_on(tmp_path):
         seen.extend(iterator)
     wait_until(lambda: not workers_of(parent))
     assert seen + list(iterator) == list(range(99))
+
+
+@slow
+def test_a_pytree_class_that_workers_cannot_import_is_named():
+    point = jax.tree_util.register_dataclass(dataclasses.make_dataclass("Point", ["x"]))
+    with pytest.raises(jf.UsageError, match="does not know Point as a pytree"):
+        listed(on_host(3).host_map(point, 1, executor="processes"))
 
 
 SCRIPT = """

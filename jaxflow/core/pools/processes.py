@@ -82,7 +82,12 @@ class Processes(Pool):
 @functools.cache
 def _close_pools_at_exit() -> None:
     """loky's own hook waits for calls that may never end. It runs before `atexit`, but after any added later."""
-    threading._register_atexit(lambda: [pool.close() for pool in list(_open_pools)])  # type: ignore[attr-defined]
+    threading._register_atexit(_close_pools)  # type: ignore[attr-defined]
+
+
+def _close_pools() -> None:
+    for pool in list(_open_pools):
+        pool.close()
 
 
 class _Worker:

@@ -65,7 +65,7 @@ def _unpickled(load: Callable[[], _Loaded]) -> _Loaded:
     except Exception as error:
         raise UsageError(
             f"A worker could not load the function or its input: {type(error).__name__}: {error}\n"
-            "    it must be able to import the modules that they use, and any class that is registered as a pytree"
+            "    it must be able to import the modules that they use"
         ) from error
 
 

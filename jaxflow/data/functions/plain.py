@@ -12,7 +12,7 @@ import numpy as np
 from jaxflow.core.aliases import Array, Block, Element, ElementSpec
 from jaxflow.core.blocks import block_size, column_of, elements_of, is_itemised, own_copy, own_leaf, take_rows
 from jaxflow.core.columns import object_array
-from jaxflow.core.errors import WorkError
+from jaxflow.core.errors import UsageError, WorkError
 from jaxflow.core.padding import Masked
 from jaxflow.core.pools import serving
 from jaxflow.core.pools.pickling import Portable, Reduced, portable_error
@@ -67,6 +67,12 @@ class PlainFunction:
 
     def __call__(self, block: Block, keys: Keys, goes_on: bool, run_all: RunAll = in_turn) -> list[Part]:
         """The results in order: blocks, and a `Failure` for the first row that fails or, if it `goes_on`, each."""
+        for leaf in jax.tree.leaves((block, self.conformer.spec)):
+            if not hasattr(leaf, "dtype"):
+                raise UsageError(
+                    f"{self.label}: a worker does not know {type(leaf).__name__} as a pytree.\n"
+                    "    define and register it in a module that workers can import, or use a dict or a NamedTuple"
+                )
         try:
             if self.batch_size is None:
                 return self._by_rows(block, keys, goes_on, run_all)
@@ -156,7 +162,9 @@ class PlainFunction:
     def _check_count(self, result: Element, count: int) -> None:
         for field in jax.tree.leaves(result, is_leaf=_is_list) or [result]:
             has_rows = (
-                hasattr(field, "__len__") and not isinstance(field, str | bytes) and getattr(field, "ndim", 1)
+                hasattr(field, "__len__")
+                and not isinstance(field, str | bytes)
+                and getattr(field, "ndim", None) != 0
             )
             if not has_rows or len(field) != count:
                 found = f"{len(field)} results" if has_rows else reprlib.repr(field)
@@ -166,7 +174,7 @@ class PlainFunction:
                     "    to drop rows use host_filter(), and to change their number batch().host_map().unbatch()"
                 )
 
-    def _decision(self, result: object, rank: int) -> np.ndarray:
+    def _decision(self, result: Array, rank: int) -> np.ndarray:
         """Anything but a boolean is a mistake in the predicate, which skipping records must not hide."""
         items = result if isinstance(result, list) and rank else [result]
         are_booleans = all(type(item) is bool or getattr(item, "dtype", None) == np.bool_ for item in items)

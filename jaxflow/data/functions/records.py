@@ -160,7 +160,9 @@ class Conformer:
         fields = zip(
             structure.flatten_up_to(batch), jax.tree.leaves_with_path(self.spec), checks, strict=True
         )
-        return structure.unflatten([self._column(field, *place, check) for field, place, check in fields])
+        return structure.unflatten(
+            [self._column(field, path, spec, check) for field, (path, spec), check in fields]
+        )
 
     def _column(self, field: Array, path: jax.tree_util.KeyPath, spec: Spec, check: Check) -> Array:
         if isinstance(field, Ragged) and spec.shape and (self.guessed or spec.shape[0] is None):

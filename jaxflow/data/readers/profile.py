@@ -77,9 +77,9 @@ class _Clock:
 
     @contextlib.contextmanager
     def without_compiling(self) -> Iterator[None]:
-        def listen(event: str, duration: float, **_: object) -> None:
+        def listen(event: str, duration_secs: float, **kwargs: str | int) -> None:
             if "/compile/" in event and threading.current_thread() is self._thread:
-                self._charge(less=duration)
+                self._charge(less=duration_secs)
 
         jax.monitoring.register_event_duration_secs_listener(listen)
         try:

@@ -79,7 +79,7 @@ class HostFilter(Filter):
                 [block] if isinstance(block, RecordError) else self.tested.applied(engine, its, block, True)
             ):
                 failed = isinstance(part, RecordError)
-                rows = at + np.flatnonzero([True] if failed else part)
+                rows = at + np.flatnonzero(True if isinstance(part, RecordError) else part)
                 if len(rows):
                     kept.blocks[rows] = BufferedBlock.of(part if failed else take_rows(block, rows - first))
                     kept.rows[rows], passed[rows] = np.arange(len(rows)), True
