@@ -1,5 +1,6 @@
 """The base of all callbacks, and the calling of their hooks."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ class Host(Protocol):
     """What a callback is attached to."""
 
     is_leader: bool
+    log_every: int | None  # as the caller gave it
 
     @property
     def step(self) -> int: ...
@@ -43,6 +45,7 @@ class ReadOnlyHost:
     state: State
     step: int = 0
     is_leader: bool = True
+    log_every: int | None = None
 
     def lend_state(self) -> State:
         return self.state
@@ -68,6 +71,7 @@ class Callback:
     stop_training = False
     _host: Host | None = None
     _halts = False
+    _log_every: int | None = None  # the step logs that it needs, even if the run is given no `log_every`
     _writes_files = False
 
     @property
@@ -110,6 +114,13 @@ class Callback:
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> State:
         """Called after each training step."""
+
+    def on_logs(self, step: int, logs: Logs) -> None:
+        """Called for every `log_every`th step, with the figures since the last call. It does not hold up the device.
+
+        So training has moved on: `self.step` and `self.state` are later than `step`, by an amount that varies.
+        A stop takes effect a little later too, but at a fixed step. Numbers added to `logs` go into `run.logs`.
+        """
 
     def on_test_begin(self, logs: Logs) -> None:
         """Called at the start of `evaluate` and of each validation."""
@@ -168,6 +179,8 @@ class Hooks:
         self.host = host
         self._mesh = context_mesh()  # Hooks are the caller's code, and run in the caller's context.
         self.halts = any(callback._halts for callback in self.callbacks)
+        self._asked_to_stop: list[Callback] = []  # in `on_logs`
+        self._told_to_stop = False
 
     def __enter__(self) -> "Hooks":
         self._outer = [(callback._host, callback.stop_training) for callback in self.callbacks]
@@ -185,7 +198,38 @@ class Hooks:
 
     @property
     def stopped(self) -> bool:
-        return any(callback.stop_training for callback in self.callbacks)
+        return self._told_to_stop or any(callback.stop_training for callback in self.callbacks)
+
+    def log_every(self, given: int | None) -> int | None:
+        """The steps between logs: as `given`, or else as often as the callbacks need."""
+        return given or math.gcd(*(callback._log_every or 0 for callback in self.callbacks)) or None
+
+    def listens_to_logs(self) -> bool:
+        """Whether there is an `on_logs` of the user's, which might stop the run."""
+        return any(_is_users(callback, "on_logs") for callback in self.callbacks)
+
+    def call_on_logs(self, step: int, logs: Logs) -> bool:
+        """Returns whether a hook asked to stop. That is held back until `stop_as_asked`."""
+        running = [callback for callback in self.callbacks if not callback.stop_training]
+        for callback in self.callbacks:
+            with using_mesh(self._mesh):
+                returned = callback.on_logs(step, logs)  # type: ignore[func-returns-value]
+            if returned is not None:
+                raise UsageError(
+                    f"{type(callback).__name__}.on_logs must return None. It runs behind the device, and cannot "
+                    "change the state: do that in on_epoch_end, with validate_every."
+                )
+        self.host.reclaim_state()
+        asked = [callback for callback in running if callback.stop_training]
+        for callback in asked:
+            callback.stop_training = False
+        self._asked_to_stop = self._asked_to_stop or asked
+        return bool(asked)
+
+    def stop_as_asked(self) -> None:
+        self._told_to_stop = True
+        for callback in self._asked_to_stop:
+            callback.stop_training = True
 
     def wants_steps(self, phase: str) -> bool:
         hooks = (f"on_{phase}_batch_begin", f"on_{phase}_batch_end")

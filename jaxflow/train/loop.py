@@ -37,6 +37,7 @@ def loop(
     initial_epoch: int | None = None,
     validate: Callable[[State], Mapping[str, Figure]] | None = None,
     validate_every: int | None = None,
+    log_every: int | None = None,
     callbacks: Iterable[Callback] = (),
     checkpoint: Checkpoint | None = None,
     steps_per_execution: int | None = None,

@@ -81,12 +81,14 @@ class Run:
         history: For each name, a list with one value per epoch. Validation names start with `val_`.
         seed: The seed that the run used.
         hyperparams: The values that a sweep gave this run.
+        logs: Like `history`, with one value for every `log_every` steps. `logs["step"]` has their numbers.
     """
 
     state: State
     history: dict[str, list[Figure]]
     seed: Seed = 0
     hyperparams: dict[str, float] = dataclasses.field(default_factory=dict)
+    logs: dict[str, list[Figure]] = dataclasses.field(default_factory=dict)
 
     @property
     def model(self) -> Model:

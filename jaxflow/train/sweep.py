@@ -14,7 +14,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, TraceError, UsageError
 from jaxflow.core.keys import Seed
-from jaxflow.train.aliases import Batch, Data, PyTree, State, StepInputs
+from jaxflow.train.aliases import Batch, Data, Figure, PyTree, State, StepInputs
 from jaxflow.train.checkpoint.checkpoint import as_checkpoint
 from jaxflow.train.hooks import Callback
 from jaxflow.train.model.model import Model
@@ -120,6 +120,13 @@ def _fit_alone(make: Make, data: Data, point: Point, arguments: dict[str, Any]) 
     return dataclasses.replace(run, hyperparams=hyperparams)
 
 
+def _of_lane(figure: Figure, lane: int) -> Figure:
+    """One run's part of a step log's figure. The step and the times are those of all."""
+    if not np.ndim(figure):
+        return figure
+    return figure[lane] if figure.ndim > 1 else float(figure[lane])
+
+
 class _Together:
     """Trains groups of runs. Its state is the stacked leaves of theirs, since each has its own functions."""
 
@@ -163,7 +170,8 @@ class _Together:
             position = training.position
             position = position and position._replace(feed=position.feed and position.feed[seeds[lane]])
             state = structure.unflatten(own).replace(epoch=epoch, _position=position)
-            runs.append(Run(state, history, *points[lane]))
+            logs = {name: [_of_lane(x, lane) for x in values] for name, values in whole.logs.items()}
+            runs.append(Run(state, history, *points[lane], logs))
         return runs
 
     def _rebuild(self, point: Point, leaves: State) -> tuple[TrainerSteps, TrainState]:

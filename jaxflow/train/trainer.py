@@ -78,6 +78,7 @@ class Trainer:
         validate_every: int | None = None,
         validation_steps: int | None = None,
         allow_overlap: bool = False,
+        log_every: int | None = None,
         class_weight: Mapping[int, float] | None = None,
         callbacks: Iterable[Callback] = (),
         checkpoint: Checkpoint | None = None,
@@ -85,7 +86,7 @@ class Trainer:
         mesh: jax.sharding.Mesh | str | None = None,
         verbose: int | str = "auto",
     ) -> Run:
-        """Train, and return a run with `.model`, `.state` and `.history`. `model` itself is unchanged.
+        """Train, and return a run with `.model`, `.state`, `.history` and `.logs`. `model` is unchanged.
 
         Args:
             model: A model, or an earlier run's `state` to carry on from.
@@ -103,6 +104,8 @@ class Trainer:
                 last few. It changes no batch, and `epochs` still counts passes.
             validation_steps: Evaluate only its first so many batches.
             allow_overlap: Skip the check that refuses validation data whose rows may be trained on.
+            log_every: Every so many steps, give the figures since the last time to each callback's `on_logs`,
+                and keep them in `run.logs`. The device does not wait for it.
             class_weight: `{label: weight}`, applied to the training loss. Other labels weigh 1.
             callbacks: See `jf.callbacks`.
             checkpoint: Where to save, and to resume from.
@@ -158,6 +161,7 @@ class Trainer:
         *,
         batch_size: int | None = None,
         shuffle: bool = True,
+        log_every: int | None = None,
         class_weight: Mapping[int, float] | None = None,
         callbacks: Iterable[Callback] = (),
         steps_per_execution: int | None = None,
@@ -185,6 +189,7 @@ class Trainer:
             placement,
             hooks,
             optional_count(steps_per_execution, "steps_per_execution"),
+            optional_count(log_every, "log_every"),
         )
 
     def init(self, model: Model, seed: Seed = 0) -> TrainState:

@@ -3,21 +3,24 @@
 import csv
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from jaxflow.core.errors import ArgumentError, FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, atomic_write, file_errors
-from jaxflow.train.aliases import Figure, Json, Logs, PyTree
+from jaxflow.train.aliases import Figure, Logs, PyTree
 from jaxflow.train.hooks import Callback
+
+Row: TypeAlias = dict[str, Figure]
 
 
 class CSVLogger(Callback):
     """Keep a table with a row for each epoch. With `append`, the rows already in the file stay.
 
-    The file is replaced whole each time, so a killed and resumed run has each epoch once.
+    With `log_every`, there is also a `step` column, and a row with no `epoch` for each step log.
+    A resumed run replaces the file whole, so it has each row once.
     """
 
     _writes_files = True
@@ -26,39 +29,72 @@ class CSVLogger(Callback):
         if len(separator) != 1:
             raise ArgumentError(f"separator must be one character, not {separator!r}.")
         self.path, self.separator, self.append = Path(filename), separator, append
-        self._rows: list[dict[str, Any]] = []
+        self._file: BinaryIO | None = None  # open only while it holds `_text`
+        self._start([])
 
     def on_train_begin(self, logs: Logs) -> None:
-        self._rows = []
+        rows = []
         with file_errors(self.path, "write"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
         if self.append and self.path.exists():
-            with (
-                file_errors(self.path),
-                open(self.path, encoding="utf-8-sig", errors="replace", newline="") as file,
-            ):
-                self._rows = list(csv.DictReader(file, delimiter=self.separator))
-            if any("epoch" not in row or None in row for row in self._rows):
+            with file_errors(self.path):
+                rows = self._rows(self.path.read_bytes())
+            if any("epoch" not in row or None in row for row in rows):
                 raise FormatError(f"{self.path} is not a log of epochs separated by {self.separator!r}.")
+        self._start(rows)
+
+    def on_logs(self, step: int, logs: Logs) -> None:
+        if self._attached().log_every:
+            self._add({"epoch": "", "step": step}, logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        cells = {_as_text(name): _as_text(np.asarray(value).tolist()) for name, value in logs.items()}
-        self._rows.append({"epoch": epoch} | cells)
-        if not self._attached().is_leader:
-            return
-        text = io.StringIO()
-        columns = dict.fromkeys(name for row in self._rows for name in row)
-        writer = csv.DictWriter(text, columns, delimiter=self.separator, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self._rows)
-        with atomic_write(self.path) as file:
-            file.write(text.getvalue().encode())
+        self._add({"epoch": epoch} | ({"step": self.step} if self._attached().log_every else {}), logs)
 
     def get_state(self) -> PyTree:
-        return self._rows
+        return np.frombuffer(bytes(self._text), np.uint8), self.separator
 
-    def set_state(self, state: Json) -> None:
-        self._rows = state
+    def set_state(self, state: PyTree) -> None:
+        # The first release kept a list of the rows.
+        self._start(
+            state if isinstance(state, list) else self._rows(np.asarray(state[0]).tobytes(), state[1])
+        )
+
+    def _rows(self, text: bytes | bytearray, separator: str | None = None) -> list[Row]:
+        lines = io.StringIO(text.decode("utf-8-sig", "replace"), newline="")
+        return list(csv.DictReader(lines, delimiter=separator or self.separator))
+
+    def _lines(self, rows: list[Row]) -> bytes:
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=self.separator, lineterminator="\n")
+        writer.writerows([row.get(name) for name in self._columns] for row in rows)
+        return text.getvalue().encode()
+
+    def _start(self, rows: list[Row]) -> None:
+        self._close()
+        self._columns = {name: name for row in rows for name in row}
+        self._text = bytearray(self._lines([self._columns, *rows] if rows else []))
+
+    def _add(self, row: Row, logs: Logs) -> None:
+        row |= {_as_text(name): _as_text(np.asarray(value).tolist()) for name, value in logs.items()}
+        if row.keys() <= self._columns.keys():
+            self._text += (line := self._lines([row]))
+        else:
+            self._start([*self._rows(self._text), row])
+        if not self._attached().is_leader:
+            return
+        with file_errors(self.path, "write"):
+            if self._file is None:
+                with atomic_write(self.path) as file:
+                    file.write(self._text)
+                self._file = self.path.open("ab")
+            else:
+                self._file.write(line)
+                self._file.flush()
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
 
 def _as_text(cell: Figure) -> Figure:
@@ -69,7 +105,8 @@ def _as_text(cell: Figure) -> Figure:
 class TensorBoard(Callback):
     """Write scalars for TensorBoard to `log_dir/train` and `log_dir/validation`.
 
-    `update_freq` is "epoch", or a number: the logs of every such step are then written too.
+    It writes each epoch's figures, and the step logs of `log_every`. A number for `update_freq` stands in for
+    `log_every` if the run has none, and otherwise keeps one step log in so many steps.
     """
 
     _writes_files = True
@@ -79,12 +116,13 @@ class TensorBoard(Callback):
         if every != "epoch" and not (isinstance(every, int) and every > 0):
             raise ArgumentError(f'update_freq must be "epoch", "batch" or a number of steps, not {every!r}.')
         self._summary = import_extra("tensorboard.summary", "tensorboard")
-        self.log_dir, self._every = Path(log_dir), every if isinstance(every, int) else 0
+        self.log_dir, self._log_every = Path(log_dir), every if isinstance(every, int) else None
         self._writers: dict[str, Any] = {}
 
-    def on_train_batch_end(self, batch: int, logs: Logs) -> None:
-        if self._every and self.step % self._every == 0:
-            self._write("batch", logs, self.step)
+    def on_logs(self, step: int, logs: Logs) -> None:
+        given = self._attached().log_every
+        if step % self._log_every < (given or 1) if self._log_every else given:
+            self._write("batch", logs, step)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         self._write("epoch", logs, epoch)
@@ -100,11 +138,6 @@ class TensorBoard(Callback):
                         (self.log_dir / part).mkdir(parents=True, exist_ok=True)
                     self._writers[part] = self._summary.Writer(str(self.log_dir / part))
                 self._writers[part].add_scalar(f"{prefix}_{name.removeprefix('val_')}", value, step)
-
-    def _wants(self, hook: str) -> bool:
-        if hook == "on_train_batch_end" and type(self).on_train_batch_end is TensorBoard.on_train_batch_end:
-            return bool(self._every)
-        return super()._wants(hook)
 
     def _close(self) -> None:
         while self._writers:

@@ -62,6 +62,7 @@ class Evaluation:
             cursor.start(0)
             progress.begin("evaluate", self.total)
             stepper.run(cursor, self.steps, progress, between)
+            stepper.drain()
         if not stepper.steps:
             raise DataError(f"{self.caller}: the dataset is empty, or is a generator that is spent.")
         logs = self.program.result(stepper.totals)

@@ -32,6 +32,7 @@ def lower(
     placement: Placement,
     hooks: Hooks,
     chunk: int | None,
+    log_every: int | None,
 ) -> jax.stages.Lowered:
     """The longest dispatch of a training `Stepper` that is given these, for the first shape of batch."""
     batches = first_shapes(data, steps=chunk or MAX_STEPS, mesh=placement.devices)
@@ -44,7 +45,8 @@ def lower(
         state = jax.tree.map(lambda leaf, like: leaf.update(dtype=like.dtype), state, plan.state)
         most = min([1 if step_logs else chunk or plan.steps, *map(len, jax.tree.leaves(batches.own))])
         mode = Mode(plan.looped, plan.count_for(most), step_logs, hooks.halts, placement.shardings(state))
-        tally, bounds = Tally(plan.totals, np.False_ if plan.weighted else None), np.zeros(2, np.int32)
+        carried, bounds = plan.carried(0, hooks.log_every(log_every)), np.zeros(2, np.int32)
+        tally = Tally(plan.totals, np.False_ if plan.weighted else None, carried=carried)
         return program.run.lower(
             mode, state, placement.shapes(tally), inputs, batches, placement.shapes(bounds)
         )

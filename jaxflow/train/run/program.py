@@ -15,8 +15,11 @@ from jaxflow.data.readers.feed import Batches
 from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Ranks, Shapes, State, StepInputs
 from jaxflow.train.metrics.metric import Mean, Metric
 from jaxflow.train.model.staleness import Watch
+from jaxflow.train.run import windows
 from jaxflow.train.run.counted import counted_loop
+from jaxflow.train.run.windows import Carried, Table, Window
 from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
+from jaxflow.train.scoring.weights import count_rows
 from jaxflow.train.trees import shapes_of
 
 # step(state, batch, index within the epoch, step inputs) -> (state, scores)
@@ -51,6 +54,17 @@ class Plan(NamedTuple):
     counts: tuple[int, ...] | None  # the steps that a dispatch may take, most first; None for any number
     steps: int  # between two waits for the device
     weighted: bool  # whether the step sets `Scores.hid_nan`
+    has_gradients: bool
+    on_cpu: bool
+
+    def carried(self, step: int, every: int | None) -> Carried | None:
+        """What a training program is first given for step logs, or None if it is compiled without them.
+
+        On a CPU they cost next to nothing until they are asked for, so one program serves with and without.
+        """
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.totals))
+        is_free = self.on_cpu and size <= windows.SMALL_BYTES
+        return windows.first_carried(self.totals, step, every) if every or is_free else None
 
     def count_for(self, steps: int) -> int | None:
         """The `Mode.steps` of the next dispatch, when `steps` are to be taken."""
@@ -63,6 +77,8 @@ class Tally(NamedTuple):
     totals: Totals
     hid_nan: Array  # whether any step's `Scores.hid_nan` was set; None without weights
     last: Totals | None = None  # of the latest step alone, with `Mode.step_logs`
+    carried: Carried | None = None  # for step logs, if the program has them
+    table: Table | None = None  # the windows of this dispatch, if so
 
 
 class StepProgram:
@@ -97,6 +113,10 @@ class StepProgram:
         """The shapes of one run's part of a batch."""
         return batch
 
+    def each_run(self, function: Callable) -> Callable:
+        """A function of one run's arrays, as one of the program's."""
+        return function
+
     def plan(self, state: State, batch: Shapes, inputs: StepInputs, platform: str) -> Plan:
         """Trace one step, and choose how to run it by a rule that no timing enters."""
         shapes = shapes_of(state), None, batch, shapes_of(inputs)
@@ -114,7 +134,8 @@ class StepProgram:
         # XLA's CPU convolutions can be much slower inside a loop, and an accelerator's long steps need none.
         looped = not convolves if platform == "cpu" else steps >= COUNTED_STEPS
         counts = (1,) if not looped else None if platform == "cpu" else (COUNTED_STEPS, 1)
-        return Plan(after, empty, looped, counts, steps, scores.hid_nan is not None)
+        weighted, has_gradients = scores.hid_nan is not None, scores.gradients is not None
+        return Plan(after, empty, looped, counts, steps, weighted, has_gradients, platform == "cpu")
 
     def _run(
         self, mode: Mode, state: State, tally: Tally, inputs: StepInputs, batches: Batches, bounds: Array
@@ -123,13 +144,13 @@ class StepProgram:
 
         def step(taken: Array, kept: State, before: Tally) -> tuple[State, Tally]:
             given, step_inputs = jax.tree.map(_in_memory, (kept, inputs))
-            state, totals, scores = self._advance(
-                given, before.totals, batches.at(bounds[0] + taken), step_inputs
-            )
+            batch = batches.at(bounds[0] + taken)
+            state, totals, scores = self._advance(given, before.totals, batch, step_inputs)
             after = Tally(
                 totals._replace(diverged=has_diverged(scores)) if mode.halts else totals,
                 None if before.hid_nan is None else before.hid_nan | scores.hid_nan.any(),
                 add_scores(None, scores, self._metrics) if mode.step_logs else None,
+                table=carried and self._with_step(before, carried, taken, batch, scores),
             )
             if mode.halts and mode.steps:  # such a dispatch cannot end early, so its steps are undone
                 undo = functools.partial(jnp.where, before.totals.diverged)
@@ -142,7 +163,8 @@ class StepProgram:
             has_more = carry[0] < bounds[1]
             return has_more & ~carry[2].totals.diverged if mode.halts else has_more
 
-        tally = tally._replace(last=tally.totals if mode.step_logs else None)
+        carried, last = tally.carried, tally.totals if mode.step_logs else None
+        tally = Tally(tally.totals, tally.hid_nan, last, table=carried and carried.opened(mode.steps))
         if not mode.looped:
             state, tally = step(0, state, tally)
         elif mode.steps:
@@ -150,11 +172,36 @@ class StepProgram:
         else:
             start = np.int32(0), state, tally
             _, state, tally = jax.lax.while_loop(goes_on, lambda carry: (carry[0] + 1, *step(*carry)), start)
+        if carried and tally.table:
+            tally = tally._replace(carried=carried.after(bounds[1], tally.table))
         if mode.shardings is not None:
             leaves, structure = jax.tree.flatten(state)
             state = structure.unflatten(map(jax.lax.with_sharding_constraint, leaves, mode.shardings[1:]))
             tally = jax.lax.with_sharding_constraint(tally, mode.shardings[0])
         return state, tally
+
+    def _with_step(
+        self, before: Tally, carried: Carried, taken: Array, batch: Batch, scores: Scores
+    ) -> Table:
+        """The table of windows, with one more step in that which is under way."""
+        assert before.table is not None
+        row, phase = carried.place(taken)
+        window = windows.unpacked(windows.row_of(before.table, row), windows.empty_window(before.totals))
+        is_due, norm = phase + 1 == carried.clock[1], window.grad_norm
+        if scores.gradients is not None:
+            measure, unmeasured = self.each_run(windows.norm), np.zeros(norm.shape, np.float32)
+            # A GPU would ask the host which branch to take, so it measures every step.
+            norm = jax.lax.platform_dependent(
+                scores.gradients,
+                cpu=lambda x: jax.lax.cond(is_due, measure, lambda _: unmeasured, x),
+                default=measure,
+            )
+
+        def add(totals: Totals, examples: Array, batch: Batch, scores: Scores) -> tuple[Totals, Array]:
+            return add_scores(totals, scores, self._metrics), examples + jnp.float32(count_rows(batch))
+
+        totals, examples = self.each_run(add)(window.totals, window.examples, batch, scores)
+        return windows.with_row(before.table, row, Window(totals, examples, norm, is_due.astype(np.int32)))
 
 
 def advancing(step: Step, metrics: Metrics) -> Advance:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxflow.core.errors import ArgumentError
 from jaxflow.train.aliases import Figure, Logs
+from jaxflow.train.run.pace import SPAN_SECONDS, Gauge
 
 BAR_SECONDS, LINE_SECONDS = 0.2, 30.0
 
@@ -24,6 +25,7 @@ class Progress:
         self.silent = not verbose or not is_leader
         self.has_bar = verbose != 2 and not self.silent and sys.stdout.isatty()
         self.bar: Any = None
+        self.gauge: Gauge | None = None
 
     def begin(self, title: str, total: int | None) -> None:
         self.title, self.total = title, total
@@ -48,15 +50,24 @@ class Progress:
         """Note that `steps` are done. The logs are read only if it is time to show them."""
         if self.silent or time.monotonic() - self.shown < (BAR_SECONDS if self.bar else LINE_SECONDS):
             return
+        text = self._rate(SPAN_SECONDS) + _figures(read_logs())
         if self.bar:
-            self.bar.update(self.task, completed=steps, description=_figures(read_logs()), refresh=True)
+            self.bar.update(self.task, completed=steps, description=text, refresh=True)
         else:
-            self.say(f"{self.title}  step {steps}/{self.total or '?'}  {_figures(read_logs())}")
+            self.say(f"{self.title}  step {steps}/{self.total or '?'}  {text}")
         self.shown = time.monotonic()
 
     def end(self, steps: int, logs: Logs) -> None:
         self.close()
-        self.say(f"{self.title}  {steps} steps  {time.monotonic() - self.began:.1f}s  {_figures(logs)}")
+        seconds = time.monotonic() - self.began
+        self.say(f"{self.title}  {steps} steps  {seconds:.1f}s  {self._rate(0)}{_figures(logs)}")
+
+    def _rate(self, least_seconds: float) -> str:
+        reading = self.gauge and self.gauge.read()
+        if not reading or not reading.steps or reading.seconds <= least_seconds:
+            return ""
+        rate = reading.steps_per_second
+        return f"{rate:,.0f} steps/s  " if rate >= 100 else f"{rate:.3g} steps/s  "
 
     def say(self, line: str) -> None:
         if not self.silent:

@@ -31,6 +31,7 @@ class Moment(NamedTuple):
     steps_in_epoch: int
     position: DataPosition | None
     callbacks: dict[str, PyTree]  # their states, by name
+    logs: PyTree = None  # the logbook's state
 
 
 class Resumer:
@@ -80,7 +81,7 @@ class Resumer:
         callbacks = {name: decode(value, arrays) for name, value in info["callbacks"].items()}
         return (
             state,
-            Moment(info["step"], info["epoch"], steps, position, callbacks),
+            Moment(info["step"], info["epoch"], steps, position, callbacks, decode(info.get("logs"), arrays)),
             decode(info["history"], arrays),
         )
 
@@ -102,6 +103,7 @@ class Resumer:
             "steps_in_epoch": moment.steps_in_epoch,
             "callbacks": {name: encode(each, f"callbacks.{name}", arrays) for name, each in states.items()},
             "totals": signature_of(totals, "totals"),
+            "logs": encode(moment.logs, "logs", arrays),
         } | self.identity.record(state, batch)
 
         settings = ThreadSettings()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jaxflow.core.arguments import integer
 from jaxflow.core.errors import ArgumentError
 
-_MOST_STEPS = 2**31 - 1
+MOST_STEPS = 2**31 - 1
 
 
 class Span(NamedTuple):
@@ -29,8 +29,8 @@ class Span(NamedTuple):
             )
         if steps is None:
             epochs = 1 if epochs is None else integer(epochs, "epochs", 0)
-        elif (steps := integer(steps, "steps", 0)) > _MOST_STEPS:
-            raise ArgumentError(f"A run takes at most {_MOST_STEPS:,} steps, not {steps:,}.")
+        elif (steps := integer(steps, "steps", 0)) > MOST_STEPS:
+            raise ArgumentError(f"A run takes at most {MOST_STEPS:,} steps, not {steps:,}.")
         return cls(
             epochs,
             steps,

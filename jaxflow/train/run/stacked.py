@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +25,9 @@ class StackedProgram(StepProgram):
         lanes = [jax.tree.map(lambda leaf, n=n: leaf[n], totals) for n in range(len(totals.steps))]
         figures = [StepProgram.result(self, lane) for lane in lanes]
         return {name: [lane[name] for lane in figures] for name in figures[0]}
+
+    def each_run(self, function: Callable) -> Callable:
+        return jax.vmap(function)
 
     def one_run(self, batch: Shapes) -> Shapes:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), batch)

@@ -1,6 +1,7 @@
 """Takes the steps of an epoch or an evaluation, a chunk at a time, one chunk ahead of the host."""
 
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from jaxflow.data.readers.feed import Segment
 from jaxflow.train.aliases import Array, PyTree, Shapes, State, StepInputs
 from jaxflow.train.hooks import Hooks
 from jaxflow.train.run.cursor import FeedCursor
+from jaxflow.train.run.logbook import Logbook
+from jaxflow.train.run.pace import Gauge, Pace
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Mode, Plan, StepProgram, Tally
 from jaxflow.train.run.progress import Progress
@@ -32,6 +35,7 @@ class Stepper:
     inputs: StepInputs = None
     chunk: int | None = None  # the most steps in a segment, if the user has said
     on_planned: Callable[[Plan], None] = lambda plan: None
+    logbook: Logbook | None = None
 
     def __post_init__(self) -> None:
         self._halts = self.phase == "train" and self.hooks.halts
@@ -42,6 +46,10 @@ class Stepper:
         self._plan: Plan | None = None
         self._nothing_hidden: Array = None
         self.batch: Shapes = None
+        self.pace = self.logbook.pace if self.logbook else Pace()
+        self._gauge = Gauge(self.pace)
+        self.queued = 0  # the steps of the last segment, unless the host has waited for them
+        self._marker: jax.Array | None = None  # ready once the device has taken them
         self.begin_epoch()
 
     def begin_epoch(self, totals: PyTree = None, steps: int = 0) -> None:
@@ -64,6 +72,8 @@ class Stepper:
         self._empty = self.placement.put(plan.totals)
         self.hid_nan = self._nothing_hidden = self.placement.put(np.False_) if plan.weighted else None
         self.batch, self._plan = batch, plan
+        if self.logbook:
+            self.logbook.prepare(plan)
         self.on_planned(plan)
         return plan
 
@@ -76,12 +86,13 @@ class Stepper:
         """
         if self._plan is not None and self.hooks.callbacks:
             self.program.check_current(self.state, self.inputs)
-        while not (self.diverged or (self.phase == "train" and self.hooks.stopped)):
+        progress.gauge = self._gauge
+        while not self._is_stopped():
             allowed = between()
-            if self.steps == limit or self.diverged:
+            if self.steps == limit or self._is_stopped():
                 break
             remaining = None if limit is None else limit - self.steps
-            segment = cursor.next(min(n for n in (self._chunk(), allowed, remaining) if n is not None))
+            segment = self.fetch(cursor, min(n for n in (self._chunk(), allowed, remaining) if n is not None))
             if segment is None:
                 break
             plan = self._plan or self.prepare(self.program.batch_shapes(segment.batches))
@@ -89,7 +100,9 @@ class Stepper:
                 self.hooks.call(f"on_{self.phase}_batch_begin", self.steps, {})
             before, done = self._empty if self.totals is None else self.totals, self.steps
             last = self._dispatch(plan, segment, before)
+            self._pass_marker(self.totals.steps, self.steps - done)
             if self._step_logs:
+                self.drain()
                 before, done = self.totals, self.steps
             if done:
                 self._inspect(before)
@@ -101,21 +114,45 @@ class Stepper:
         if self._halts:
             self.wait()
 
+    def fetch(self, cursor: FeedCursor, limit: int) -> Segment | None:
+        """`cursor.next`. It counts as a wait for data only if the device has run out of work by its end."""
+        start = time.perf_counter()
+        segment = cursor.next(limit)
+        if self._marker is None or self._marker.is_ready():
+            self.pace.waited(time.perf_counter() - start)
+        return segment
+
+    def drain(self) -> None:
+        """Wait for the steps that are queued."""
+        self._pass_marker(None, 0)
+
+    def _pass_marker(self, marker: jax.Array | None, steps: int) -> None:
+        """Wait for the segment before that of so many `steps`, which has just been queued."""
+        if self._marker is not None:
+            self._marker.block_until_ready()
+        self.pace.finished(self.queued)
+        self._marker, self.queued = marker, steps
+
+    def _is_stopped(self) -> bool:
+        return self.diverged or (self.phase == "train" and self.hooks.stopped)
+
     def _dispatch(self, plan: Plan, segment: Segment, totals: Totals) -> Totals | None:
         """Queue the steps of a segment. For batch hooks, returns the totals of the last step alone."""
         batches, start, stop = segment
         while start < stop:
             mode = self._mode._replace(steps=plan.count_for(stop - start))
             count = mode.steps or stop - start
-            self.state, (totals, self.hid_nan, last) = self.program.run(
+            self.state, (totals, self.hid_nan, last, carried, table) = self.program.run(
                 mode,
                 self.state,
-                Tally(totals, self.hid_nan),
+                Tally(totals, self.hid_nan, carried=self.logbook and self.logbook.carried),
                 self.inputs,
                 batches,
                 self._bounds(start, count),
             )
             start, self.totals, self.steps = start + count, totals, self.steps + count
+            if self.logbook:
+                self.logbook.note(count, carried, table)
         return last
 
     def wait(self) -> None:

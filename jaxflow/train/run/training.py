@@ -24,6 +24,7 @@ from jaxflow.train.run.agreement import check_same_data, check_same_start
 from jaxflow.train.run.cursor import FeedCursor
 from jaxflow.train.run.interrupts import Interrupts
 from jaxflow.train.run.lending import Lender
+from jaxflow.train.run.logbook import Logbook
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Plan, StepProgram
 from jaxflow.train.run.progress import Progress
@@ -34,6 +35,9 @@ from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import DataPosition, Run, TrainState
 
+# The input is named as the bottleneck once the device has waited this long, and for this share of the run.
+STARVED_SECONDS, STARVED_SHARE = 1.0, 0.5
+
 
 class Settings(NamedTuple):
     """The arguments that `fit`, `loop` and `sweep` share."""
@@ -41,6 +45,7 @@ class Settings(NamedTuple):
     epochs: int | None
     steps: int | None
     validate_every: int | None
+    log_every: int | None
     seed: Seed | None
     steps_per_epoch: int | None
     initial_epoch: int | None
@@ -102,6 +107,9 @@ class Training:
         self.checkpoint = as_checkpoint(settings.checkpoint)
         self.progress = Progress(settings.verbose, self.is_leader)
         self.hooks = Hooks(settings.callbacks, self)
+        self.log_every = optional_count(settings.log_every, "log_every")
+        self.logbook = Logbook(self.hooks.log_every(self.log_every), job.program, self.placement, self.hooks)
+        self._may_starve = data._stage.traits.runs_on_host
         self.history: History = {}
         self.looks_for_nan = True
         self.resumer: Resumer | None = None
@@ -111,7 +119,14 @@ class Training:
         self.counts_passes = self.span.steps is not None or self.span.validate_every is not None
 
         self.stepper = Stepper(
-            job.program, self.placement, self.hooks, "train", None, chunk=chunk, on_planned=self._rehearse
+            job.program,
+            self.placement,
+            self.hooks,
+            "train",
+            None,
+            chunk=chunk,
+            on_planned=self._rehearse,
+            logbook=self.logbook,
         )
         lender = Lender(self.stepper, self.placement)
         self.lend_state, self.replace_state, self.reclaim_state = lender.lend, lender.replace, lender.reclaim
@@ -129,7 +144,7 @@ class Training:
         self.epoch = integer(
             epoch if settings.initial_epoch is None else settings.initial_epoch, "initial_epoch", 0
         )
-        self.steps_before = self.saved_at = int(step)
+        self.steps_before = self.saved_at = self.logbook.step = int(step)
         unchanged = (self.seed, self.epoch) == (seed_number(seed), epoch)
         self.position = position if unchanged else None
         if carries_on:
@@ -172,7 +187,7 @@ class Training:
             del snapshot
             while not self.hooks.stopped and self._has_epoch() and self._run_epoch():
                 pass
-            self._catch_up()
+            self._drain()
             if self.resumer:
                 self.resumer.wait()
                 self.check_signals(wait=True)
@@ -182,12 +197,12 @@ class Training:
         state = self.placement.for_caller(stepper.state)
         if isinstance(state, TrainState):
             state = state.replace(_position=self.position)
-        return Run(state, self.history, self.seed)
+        return Run(state, self.history, self.seed, logs=self.logbook.columns)
 
     def check_signals(self, wait: bool = False) -> None:
         """If any process has been told to stop, save and leave."""
         if self.resumer and (number := self.interrupts.agreed(wait or self.hooks.wants_steps("train"))):
-            self._catch_up()
+            self._drain()
             self.stepper.wait()
             self._save_steps()
             self.resumer.wait()
@@ -205,6 +220,8 @@ class Training:
             "use of validation": self.job.validation != Validation(),
             "validation sets": list(self.job.validation.data),
             "use of batch hooks": [self.hooks.wants_steps("train"), self.hooks.wants_steps("test")],
+            "log_every": self.logbook.every,
+            "use of on_logs": self.logbook.every and self.hooks.listens_to_logs(),
             "use of TerminateOnNaN": self.hooks.halts,
             "use of a checkpoint": self.checkpoint is not None,
             "every_steps": self.checkpoint and self.checkpoint.every_steps,
@@ -232,13 +249,18 @@ class Training:
         self.epoch, self.position = moment.epoch, moment.position or self.position
         self.hooks.set_states(moment.callbacks)
         # An epoch that is already longer than a new steps_per_epoch is counted afresh from here.
-        if 0 < moment.steps_in_epoch <= (self.span.steps_per_epoch or moment.steps_in_epoch):
+        is_under_way = 0 < moment.steps_in_epoch <= (self.span.steps_per_epoch or moment.steps_in_epoch)
+        self.logbook.step = moment.step
+        if is_under_way or moment.logs:
             batch = resumer.identity.batch
             with self.placement.tracing():
                 empty = stepper.prepare(self._first_batch() if batch is None else batch).totals
+        if is_under_way:
             stepper.begin_epoch(self.placement.put(saved_totals(snapshot, empty)), moment.steps_in_epoch)
         self.steps_before, self.saved_at = moment.step - stepper.steps, moment.step
         self.progress.say(f"Resuming from {snapshot.source}")
+        if moment.logs:
+            self.logbook.set_state(moment.logs)
         self._seek(exactly=True)
 
     def _first_batch(self) -> Shapes:
@@ -272,7 +294,7 @@ class Training:
         span, cursor, is_under_way = self.span, self.cursor, bool(self.stepper.steps)
         if span.steps is not None and self.step >= span.steps:
             return is_under_way and self.step == span.steps
-        if self.counts_passes and not is_under_way and cursor.taken and cursor.next(0) is None:
+        if self.counts_passes and not is_under_way and cursor.taken and self.stepper.fetch(cursor, 0) is None:
             cursor.start(cursor.number + 1)
         return span.epochs is None or (cursor.number if self.counts_passes else self.epoch) < span.epochs
 
@@ -332,12 +354,18 @@ class Training:
             )
         if not stepper.steps:
             return False
+        is_last = cut_short or ran_out or self.is_last_epoch()
+        # If nothing acts on the figures, they are read once the device has the next epoch's first steps.
+        is_watched = is_last or self.job.validation != Validation() or self.hooks.wants_epochs()
+        if is_watched:
+            self._drain()
         if stepper.diverged:
             for callback in self.hooks.callbacks:
                 callback._on_divergence()
         elif cut_short:
             self._save_steps()  # so that a later call finishes this epoch
-        self._end_epoch(is_last=cut_short or ran_out or self.is_last_epoch())
+        with stepper.pace.paused() if is_watched else contextlib.nullcontext():
+            self._end_epoch(is_last, is_watched)
         if self.counts_passes and cursor.taken and self._pass_is_over():
             cursor.start(cursor.number + 1)
         if self.resumer and not cut_short:
@@ -348,11 +376,9 @@ class Training:
         end = self.steps_before + self._total if self._total else 0
         self.progress.begin(self.span.title(self.epoch, end, self.counts_passes), self._total)
 
-    def _end_epoch(self, is_last: bool) -> None:
+    def _end_epoch(self, is_last: bool, is_watched: bool) -> None:
         stepper = self.stepper
         ended = _EndedEpoch(stepper.totals, stepper.hid_nan, stepper.steps)
-        # If nothing acts on the figures, they are read once the device has the next epoch's first steps.
-        is_watched = is_last or self.job.validation != Validation() or self.hooks.wants_epochs()
         if is_watched:
             logs = self._read(ended, is_last)
             logs |= {f"val_{name}": value for name, value in self._validate().items()}
@@ -366,6 +392,12 @@ class Training:
             self._unread = ended
         self.epoch, self.steps_before = self.epoch + 1, self.step
         stepper.begin_epoch()
+
+    def _drain(self) -> None:
+        """Wait for the device, and read all that it has left."""
+        self.stepper.drain()
+        self._catch_up()
+        self.logbook.deliver()
 
     def _catch_up(self) -> None:
         """Read the figures of the epoch before this one, if that was put off."""
@@ -399,14 +431,26 @@ class Training:
         if self.stepper.steps and self._unread:
             self._catch_up()
             self._show_epoch()
-        if self.resumer is None:
-            return None
+        self.logbook.deliver(self.logbook.step - self.stepper.queued)
+        self._tell_if_starved()
+        allowed = self.logbook.allowed()
+        if self.resumer is None or self.hooks.stopped:
+            return allowed
         self.resumer.poll()
         self.check_signals()
         every = self.resumer.checkpoint.every_steps
         if every and self.step % every == 0 and self.stepper.steps != self._total:
             self._save_steps()
-        return every and every - self.step % every
+        return min(every - self.step % every, allowed or every) if every else allowed
+
+    def _tell_if_starved(self) -> None:
+        total = self.stepper.pace.total
+        if self._may_starve and total.waited >= STARVED_SECONDS and total.input_wait >= STARVED_SHARE:
+            self._may_starve = False
+            self.progress.say(
+                f"The input is the bottleneck: training has waited for data {total.input_wait:.0%} of the time. "
+                "data.profile() names the slowest stage."
+            )
 
     def _save_steps(self) -> None:
         """Save in the middle of an epoch, if there is anything new and sound to save."""
@@ -417,7 +461,9 @@ class Training:
         """Queue a copy of everything, to be written while training goes on."""
         stepper = self.stepper
         position = self._position(bytearray()) if stepper.steps or self._keeps_place else None
-        moment = Moment(self.step, self.epoch, stepper.steps, position, self.hooks.get_states())
+        moment = Moment(
+            self.step, self.epoch, stepper.steps, position, self.hooks.get_states(), self.logbook.get_state()
+        )
         history = functools.partial(self._sound_history, self.history, self._unread, stepper.totals)
         resumer.save(stepper.state, moment, stepper.totals, stepper.batch, history)
         self.saved_at = self.step
