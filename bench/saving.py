@@ -11,7 +11,7 @@ import numpy as np
 from bench.corpus import mixed_documents
 from bench.work import Contender, Pass, Work, within
 
-DOCUMENTS, FILES, BATCH, MODEL = 60_000, 4, 256, "distilbert/distilgpt2"
+DOCUMENTS, FILES, BATCH, MODEL = 30_000, 4, 256, "distilbert/distilgpt2"
 # The tokeniser gets one thread, so that nothing can hide behind it on another core.
 ONE_THREAD = (("TOKENIZERS_PARALLELISM", "false"),)
 
@@ -63,6 +63,25 @@ def jaxflow_saving(corpus: Corpus) -> Pass:
     return run
 
 
+def by_hand(corpus: Corpus) -> Pass:
+    """The same files in and out, with no checksum, no sync and no way to carry on."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    schema = pa.schema({"value": pa.large_list(pa.int64())})
+
+    def run(epoch: int) -> str:
+        folder = tempfile.mkdtemp(dir=corpus.folder)
+        for path in sorted(corpus.folder.glob("*.parquet")):
+            with pa.ipc.new_file(f"{folder}/{path.stem}.arrow", schema) as writer:
+                for batch in pq.ParquetFile(path).iter_batches(BATCH, use_threads=False):
+                    ids = [each.ids for each in corpus.tokenizer.encode_batch(batch["text"].to_pylist())]
+                    writer.write_batch(pa.record_batch([ids], schema))
+        return folder
+
+    return run
+
+
 def tokeniser_alone(corpus: Corpus) -> Pass:
     """The text is already in memory, and the tokens are only counted."""
     return lambda epoch: sum(map(len, _tokens(corpus)))
@@ -94,6 +113,7 @@ WORKS = {
         check_tokens,
         {
             "jaxflow": Contender(jaxflow_saving, environment=ONE_THREAD),
+            "by hand": Contender(by_hand, environment=ONE_THREAD),
             "tokeniser alone": Contender(tokeniser_alone, environment=ONE_THREAD),
         },
         [within(1.1, "tokeniser alone")],
