@@ -92,6 +92,10 @@ def _is_own(module: types.ModuleType) -> bool:
 
 def _class_members(cls: type) -> Iterator[tuple[str, object]]:
     for name, member in vars(cls).items():
+        if inspect.isgetsetdescriptor(
+            member
+        ):  # A class written in Rust has these in a new order at each run.
+            continue
         if isinstance(member, staticmethod | classmethod):
             member = member.__func__
         elif isinstance(member, property | functools.cached_property):

@@ -302,6 +302,12 @@ def shards(suffix):
     return _shard_folder() / f"*.{suffix}"
 
 
+def saved_sequences():
+    return (
+        sequences(20).host_filter(lambda row: len(row) != 2).save(_shard_folder() / "saved", if_exists="keep")
+    )
+
+
 # Pipelines whose stages keep host elements or read ahead. The long ones run past the blocks that they read.
 HOST_STREAMS = {
     "jsonl": lambda: jf.io.read_jsonl(shards("jsonl")).map(lambda row: row["n"]).repeat(2).batch(5),
@@ -309,6 +315,8 @@ HOST_STREAMS = {
     "text lines": lambda: Dataset.zip(jf.io.read_text_lines(shards("jsonl")), counted(9)).shuffle(4),
     "webdataset": lambda: jf.io.read_webdataset(shards("tar")).shard(2, 1),
     "webdataset indexed": lambda: jf.io.read_webdataset(shards("tar")).shuffle(),
+    "saved": lambda: saved_sequences().block_shuffle(6).padded_batch(5),
+    "saved packed": lambda: saved_sequences().pack(5).shuffle(),
     "generator": lambda: counted(9).random_map(noise).batch(2),
     "generator shuffled": lambda: counted(12).shuffle(4).repeat(2).window(3, 2),
     "generator mixed": lambda: Dataset.sample_from_datasets(

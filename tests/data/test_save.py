@@ -234,6 +234,14 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_uneven_lists_of_lists_are_refused(tmp_path):
+    pytest.importorskip("pyarrow.parquet").write_table(
+        pa.table({"turns": [[[1], [2, 3]]]}), tmp_path / "a.parquet"
+    )
+    with pytest.raises(jf.DataError, match="turns holds a list of lists"):
+        jf.io.read_parquet(tmp_path / "a.parquet").save(tmp_path / "saved")
+
+
 PIPELINES = {name: lambda row=row: row.build(on_host) for name, row in TABLE.items()} | HOST_STREAMS
 QUICK = (
     "empty",
@@ -320,6 +328,12 @@ def test_files_are_divided_as_they_are_or_else_by_an_index(tmp_path, count, monk
     assert (records._stage.files._indexed is None) == (count == 20)
     numbered = records.enumerate()
     assert listed(numbered.save(tmp_path / "numbered")) == listed(numbered)
+
+
+def test_a_field_that_nothing_uses_is_not_read(folder, monkeypatch):
+    loaded = Dataset.load(folder)
+    monkeypatch.setattr(loaded._stage.columns[1][0], "read", None)
+    assert listed(loaded.map(lambda ids, _: ids.length)) == list(map(len, documents(40)))
 
 
 def test_a_loaded_dataset_keeps_the_contract_and_no_file_open(tmp_path, monkeypatch):
