@@ -65,7 +65,7 @@ def model_of(given: Model | TrainState | Callable[[], Model], mesh: Mesh | str |
             raise ArgumentError(
                 "lower: the model is split over an abstract mesh. Give mesh=, with the devices."
             )
-        return _at(leaf, known and sharding.update(mesh=known))
+        return _at(leaf, None if known is None else sharding.update(mesh=known))
 
     return jax.tree.map(with_devices, model)
 
