@@ -91,8 +91,8 @@ def _inspect(location: Location, args: argparse.Namespace) -> list[np.ndarray]:
     if not location.is_folder() and is_model_file(location):
         print(describe(location))
         return []
-    images, parts = [], parts_of(location.local) if location.local else [location]
-    for path in map(locate, filter(None, parts)):
+    images = []
+    for path in [locate(each) for each in parts_of(location.local) if each] if location.local else [location]:
         kind = _kind_of(path)
         if kind in _SHARDED:
             is_listed = path.is_folder() and kind != "parquet"

@@ -93,8 +93,8 @@ def keys_with_values(values: list[Json], known: Iterable[str]) -> set[str]:
 
 def _members(values: list[Json], key: str) -> list[Json]:
     try:
-        return [value.get(key) for value in values]
-    except AttributeError:
+        return list(map(dict.get, values, itertools.repeat(key)))
+    except TypeError:
         _require(values, dict, list, _NULL)
         return [
             _members(value, key) if type(value) is list else None if value is None else value.get(key)

@@ -181,6 +181,8 @@ class _Objects(Decoder):
 
     def _objects(self, records: list[bytes], place: Place) -> list[Json]:
         parse, objects = _quick_parser(None if self._is_all else tuple(self.spec)), []
+        with contextlib.suppress(Exception):
+            return list(map(parse, records))
         for record in records:
             try:
                 objects.append(parse(record))
