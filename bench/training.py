@@ -78,6 +78,17 @@ def jaxflow_checkpointed(rows: Rows, saves: bool) -> Pass:
     )
 
 
+def jaxflow_logged(rows: Rows, log_every: int | None) -> Pass:
+    import jaxflow as jf
+
+    class ReadLoss(jf.callbacks.Callback):
+        def on_logs(self, step: int, logs: Any) -> None:
+            self.loss = float(logs["loss"])
+
+    options = {"log_every": log_every, "callbacks": [ReadLoss()] if log_every else []}
+    return _fitting("mlp", _batches(rows, 32), options=lambda: options)
+
+
 def _step(model: Any) -> Any:
     def step(params: Any, batch: Any) -> Any:
         loss, gradients = jax.value_and_grad(
@@ -333,6 +344,14 @@ WORKS = {
         },
         within(1.05, "no checkpoints"),
         count=lambda rows: count_rows(rows) * EPOCHS_PER_CHECKPOINTED_FIT,
+        grows=False,
+    ),
+    "step-logs": _work(
+        "An epoch of the MLP, batch 32, with a hook that reads a log every ten steps",
+        1,
+        {"jaxflow": _ours(jaxflow_logged, log_every=10), "no logs": _ours(jaxflow_logged, log_every=None)},
+        within(1.05, "no logs"),
+        Bound("later compilations", most=0),
         grows=False,
     ),
     "evaluate": _work(
