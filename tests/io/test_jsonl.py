@@ -234,3 +234,9 @@ def test_damage_gives_only_our_errors(file_of, mutations):
             jf.io.read_jsonl(file_of(content)).as_numpy_iterator().__next__()
         except jf.Error:
             continue
+
+
+def test_the_blocks_on_which_seeded_orders_depend_never_change(file_of):
+    content = lines([{"a": "x" * 990}]) * 5000  # A block has the lines that start within its 2 MiB.
+    data = jf.io.read_jsonl([file_of(content, "plain"), file_of(gzip.compress(content), "packed")])
+    assert data._stage.files.indexed().blocks == [2098, 2097, 805, 5000]
