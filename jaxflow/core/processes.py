@@ -92,6 +92,16 @@ def assembled(shape: tuple[int, ...], sharding: Sharding, piece: Callable[..., A
     return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
 
+def shards_moved(array: jax.Array, sharding: Sharding) -> jax.Array:
+    """A copy of `array` at a `sharding` that splits it alike, in any kind of memory. Nothing waits for it."""
+    if array.is_fully_addressable:
+        return jax.device_put(array, sharding, may_alias=False)
+    shards = [array.addressable_data(n) for n in range(len(sharding.addressable_devices))]
+    places = [shard.sharding.with_memory_kind(sharding.memory_kind or "device") for shard in shards]
+    copies = jax.device_put(shards, places, may_alias=False)
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
+
+
 def whole(leaf: Array) -> Array:
     """`leaf` as an array of this process alone. If it is split among processes, all must call this."""
     if not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:

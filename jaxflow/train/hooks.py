@@ -241,14 +241,15 @@ class Hooks:
         wanted = any(callback._wants(hook) for callback in self.callbacks for hook in hooks)
         return wanted or self.wants_steps("train")
 
-    def rehearse(self, figures: Figures) -> None:
-        """Let the callbacks check the figures to come, up to the first that may add some of its own."""
+    def rehearse(self, figures: Figures) -> bool:
+        """Let the callbacks check the figures to come. False, at once, if one may add some of its own."""
         if any(_is_users(callback, "on_test_end") for callback in self.callbacks):
             figures.validation_unknown = True
         for callback in self.callbacks:
             if _is_users(callback, "on_epoch_end"):
-                return
+                return False
             callback._rehearse(figures)
+        return True
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:

@@ -92,7 +92,7 @@ def test_a_url_never_becomes_a_local_folder(url, tmp_path, monkeypatch):
         jf.loop(lambda state, batch, key: (state, {}), 0, data, verbose=0, **options)
 
     for use in [
-        lambda: loop(checkpoint=url),
+        lambda: loop(checkpoint=Path(url)),
         lambda: loop(callbacks=[jf.callbacks.CSVLogger(url)]),
         lambda: data.cache(url),
         lambda: save_arrays(Path(url), "thing", 1, None, {}),

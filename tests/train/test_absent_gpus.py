@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -252,6 +253,22 @@ def test_a_large_model_is_sized_without_being_made():
     assert memory.alias_size_in_bytes == pytest.approx(3 * weights, 1e-3)
     assert memory.output_size_in_bytes == pytest.approx(memory.alias_size_in_bytes, 1e-3)
     assert Program(compiled).counts() == [32, 32]  # the layers, forward and back, and no loop of steps
+
+
+def test_fsdp_fits_seven_billion_parameters_on_eight_gpus_and_sizing_it_takes_little_memory():
+    script = """import resource, numpy as np, optax, jaxflow as jf
+from tests.train.test_absent_gpus import cross_entropy, mesh_of, transformer
+tokens, trainer = np.zeros((64, 1024), np.int32), jf.Trainer(optax.adamw(1e-4), cross_entropy, ema=0.99)
+lowered = trainer.lower(jf.fsdp(transformer, mesh_of(8)), (tokens, tokens), batch_size=8)
+memory, peak = lowered.compile().memory_analysis(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(memory.alias_size_in_bytes, memory.temp_size_in_bytes, 1024 * peak)"""
+    root = Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=root, timeout=600)
+    state, temporary, peak = map(int, output.split())
+    print(f"{state / 1e9:.1f} + {temporary / 1e9:.1f} GB on each, found in {peak / 1e9:.1f} GB")
+    weights = sum(4 * leaf.size for leaf in jax.tree.leaves(jax.eval_shape(transformer)))
+    assert state == pytest.approx(4 * weights / 8, 1e-3)  # with two moments and the average
+    assert temporary < weights / 2 and peak < 4e9
 
 
 @pytest.mark.parametrize("first", ["", "jax.devices()"])

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 
-def long_run(folder):
+def long_run(folder, backend="safetensors"):
     """Prints each step as it is taken, and slowly enough to be killed at any point."""
     import jaxflow as jf
     from tests.train import cases
@@ -34,7 +34,7 @@ def long_run(folder):
         epochs=8,
         validation_data=cases.blobs(32, 1),
         callbacks=[jf.callbacks.ReduceLROnPlateau(patience=1, factor=0.7)],
-        checkpoint=jf.Checkpoint(folder, every_steps=10),
+        checkpoint=jf.Checkpoint(folder, every_steps=10, backend=backend),
         verbose=0,
     )
 
@@ -93,8 +93,32 @@ def shared_run(folder, source, stop_at, port, count, index):
     )
 
 
+def split_run(folder, backend, steps, port, count, index):
+    """A model that is split among the processes. It prints the most values that a device is given to gather."""
+    join(port, count, index)
+    import jaxflow as jf
+    from jaxflow.train.checkpoint import copies
+    from tests.train import cases
+
+    def host_copy(array, copy=copies.host_copy):
+        print("copied", array.addressable_data(0).size if isinstance(array, jax.Array) else 0, flush=True)
+        return copy(array)
+
+    copies.host_copy = host_copy
+    x = np.random.default_rng(0).normal(size=(48, 96)).astype(np.float32)
+    data = jf.Dataset.from_tensor_slices(x, x.argmax(-1)).shuffle().batch(12)
+    model, checkpoint = jf.fsdp(lambda: jf.models.mlp([96, 90, 96])), jf.Checkpoint(folder, backend=backend)
+    trainer = cases.classifier(cases.optax.sgd(0.1, momentum=0.9))
+    run = trainer.fit(model, data, steps=int(steps), checkpoint=checkpoint, mesh="auto", verbose=0)
+    pairs = zip(jax.tree.leaves(checkpoint.load(model)), jax.tree.leaves(run.model), strict=True)
+    cases.assert_same_bits(
+        *zip(*([each.addressable_data(0) for each in pair] for pair in pairs), strict=True)
+    )
+    return jf.train.state.Run(run.model.predict(x[:2]), run.history)
+
+
 if __name__ == "__main__":
-    run = {"long": long_run, "shared": shared_run}[sys.argv[1]](*sys.argv[2:])
+    run = {"long": long_run, "shared": shared_run, "split": split_run}[sys.argv[1]](*sys.argv[2:])
     print(
         "result",
         json.dumps([[np.asarray(leaf).tolist() for leaf in jax.tree.leaves(run.state)], run.history]),

@@ -14,15 +14,12 @@ from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.processes import whole
 from jaxflow.core.storage import load_arrays, require_storable, save_arrays
 from jaxflow.train.aliases import Array, Logs, PyTree, Ranks, State
+from jaxflow.train.checkpoint.best import check_monitored, direction
 from jaxflow.train.checkpoint.leaves import by_name, named_leaves, placed_like, signature_of, with_weights
 from jaxflow.train.hooks import Callback, Figures
 from jaxflow.train.state import TrainState
 
 WEIGHTS_VERSION = 1
-_BETTER = {
-    "min": {"loss", "error", "mae", "mse", "rmse", "perplexity"},
-    "max": {"acc", "accuracy", "auc", "precision", "recall", "f1", "r2"},
-}
 
 
 class _Monitor(Callback):
@@ -33,13 +30,7 @@ class _Monitor(Callback):
     wait: int
 
     def __init__(self, monitor: str, mode: str, min_delta: float) -> None:
-        if mode == "auto":
-            words = set(monitor.lower().split("_"))
-            mode = next((name for name, known in _BETTER.items() if words & known), mode)
-        if mode not in _BETTER:
-            raise ArgumentError(
-                f'{type(self).__name__} must know which way {monitor!r} improves: give mode="min" or "max".'
-            )
+        mode = direction(monitor, mode, type(self).__name__)
         self.monitor, self.mode, self.min_delta = monitor, mode, abs(min_delta)
         vars(self).update(self._first_state())
 
@@ -61,13 +52,7 @@ class _Monitor(Callback):
             self._check(figures.ranks)
 
     def _check(self, ranks: Ranks) -> None:
-        if ranks.get(self.monitor) != 0:
-            lacks_validation = self.monitor not in ranks and self.monitor.removeprefix("val_") in ranks
-            hint = " Give fit validation_data=." if lacks_validation else ""
-            names = [name for name, rank in ranks.items() if not rank]
-            raise ArgumentError(
-                f"{type(self).__name__} monitors {self.monitor!r}, but there are only {names}.{hint}"
-            )
+        check_monitored(self.monitor, ranks, type(self).__name__)
 
     def _improves(self, epoch: int, logs: Logs) -> bool:
         self._check({name: np.ndim(value) for name, value in logs.items()})

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import StateError, UsageError
-from jaxflow.core.meshes import chosen_sharding
-from jaxflow.core.processes import from_host
+from jaxflow.core.meshes import chosen_sharding, names_axes
+from jaxflow.core.processes import from_host, shards_moved
 from jaxflow.train.aliases import Array, Json, KeyPath, PyTree
 from jaxflow.train.trees import is_key
 
@@ -61,6 +61,8 @@ def placed_like(tree: PyTree, template: PyTree) -> PyTree:
             return jax.random.wrap_key_data(
                 place(jax.random.key_data(leaf), like), impl=jax.random.key_impl(leaf)
             )
+        if isinstance(leaf, jax.Array) and names_axes(leaf.sharding):  # it was read by shards, or not at all
+            return leaf if leaf is like else shards_moved(leaf, like.sharding)
         return from_host(jax.device_get(leaf), chosen_sharding(like))
 
     return jax.tree.map(place, tree, template)

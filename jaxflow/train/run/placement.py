@@ -23,7 +23,7 @@ from jaxflow.core.meshes import (
     no_mesh,
     using_mesh,
 )
-from jaxflow.core.processes import Processes, from_host, whole
+from jaxflow.core.processes import Processes, from_host, shards_moved, whole
 from jaxflow.train.aliases import Array, PyTree, Shapes
 from jaxflow.train.trees import is_key
 
@@ -130,6 +130,8 @@ class Placement:
                 if isinstance(place, Sharding) and leaf.sharding.is_equivalent_to(place, leaf.ndim):
                     leaf = jax.device_put(leaf, place)
                     return jnp.copy(leaf) if copy else leaf
+                if names_axes(leaf.sharding) and leaf.sharding.with_memory_kind("device") == place:
+                    return shards_moved(leaf, place)  # type: ignore[arg-type]
             elif direct:
                 if self.mesh is not None and leaf.sharding != place:
                     leaf = jax.device_put(leaf, place)  # This reuses a buffer, whatever may_alias says.

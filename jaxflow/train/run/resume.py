@@ -12,8 +12,8 @@ from jaxflow.core.processes import Processes
 from jaxflow.core.storage import require_storable
 from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
-from jaxflow.train.checkpoint.backend import Snapshot
-from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of
+from jaxflow.train.checkpoint.backend import Snapshot, Wanted
+from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of, best_of
 from jaxflow.train.checkpoint.identity import RunIdentity, optimizer_signature
 from jaxflow.train.checkpoint.leaves import by_name, decode, encode, from_named, named_leaves, signature_of
 from jaxflow.train.checkpoint.position import position_arrays, saved_position
@@ -39,7 +39,9 @@ class Resumer:
 
     def __init__(self, checkpoint: Checkpoint, identity: RunIdentity, processes: Processes) -> None:
         self.checkpoint, self.identity, self._processes = checkpoint, identity, processes
-        self._backend = backend_of(checkpoint, processes.is_leader)
+        self._backend = backend_of(checkpoint, processes)
+        self._keep_best = best_of(checkpoint)
+        self._best: Json = None  # the entry of the last snapshot that says which is the best so far
         self._pending: Future[None] | None = None
 
     def find(self, state: State) -> Snapshot | None:
@@ -53,7 +55,7 @@ class Resumer:
                     "Give each run a folder of its own, or stop the other one."
                 )
             )
-        snapshot = self._backend.latest()
+        snapshot = self._backend.latest(Wanted(by_name(state, "state")))
         step = snapshot.info["step"] if snapshot else -1
         if sum(processes.highest([step, -step])):
             processes.refuse(
@@ -68,6 +70,8 @@ class Resumer:
     def restore(self, snapshot: Snapshot, fresh: State) -> tuple[State, Moment, History]:
         """What is in the snapshot of `find`. `fresh` is the state that the run would have started from."""
         info, arrays = snapshot.info, snapshot.arrays
+        if self._keep_best:
+            self._best = info.get("best")
         state = from_named(fresh, arrays, "state")
         if isinstance(state, TrainState):
             state = state.replace(seed=fresh.seed, opt_state=self._optimizer_state(fresh, state, info))
@@ -112,6 +116,8 @@ class Resumer:
             with settings.applied():
                 if (found := history()) is None:
                     return None
+                if self._keep_best:
+                    self._best = info["best"] = self._keep_best.after(self._best, info, found)
                 return Snapshot(info | {"history": encode(found, "history", copies)}, copies)
 
         self._finish()

@@ -17,7 +17,7 @@ from jaxflow.data.dataset import Dataset
 from jaxflow.data.readers.feed import Feed
 from jaxflow.train.aliases import Figure, Json, Logs, Params, PyTree, Ranks, Shapes, State, StepInputs
 from jaxflow.train.checkpoint.backend import Snapshot
-from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint
+from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint, best_of
 from jaxflow.train.checkpoint.identity import Describe, RunIdentity
 from jaxflow.train.hooks import Callback, Figures, Hooks
 from jaxflow.train.run.agreement import check_same_data, check_same_start
@@ -274,7 +274,9 @@ class Training:
         figures = self.job.program.ranks(plan.totals)
         validated = self.job.validation.rehearse(self)
         figures |= {f"val_{name}": rank for name, rank in (validated or {}).items()}
-        self.hooks.rehearse(Figures(figures, validation_unknown=validated is None))
+        foreseen, best = Figures(figures, validation_unknown=validated is None), best_of(self.checkpoint)
+        if self.hooks.rehearse(foreseen) and best and not foreseen.may_gain(best.figure):
+            best.check(foreseen.ranks)
 
     def _seek(self, exactly: bool) -> None:
         """Go to where the checkpoint or the state left the data. A state may have been given other data."""
