@@ -243,25 +243,29 @@ def test_uneven_lists_of_lists_are_refused(tmp_path):
 
 
 PIPELINES = {name: lambda row=row: row.build(on_host) for name, row in TABLE.items()} | HOST_STREAMS
-QUICK = (
-    "empty",
-    "filter",
-    "filter random",
-    "flat_map take",
-    "unbatch padded",
-    "ignore_errors",
-    "host flat_map",
-)
+QUICK = ("empty", "filter", "filter random", "unbatch", "unbatch padded", "ignore_errors", "host flat_map")
+# The others are read by index, or are one stream, as several of these are.
+CUT = [
+    name
+    for name in PIPELINES
+    if any(word in name for word in ("filter", "flat_map", "unbatch", "jsonl", "errors"))
+]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in PIPELINES]
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in CUT if name not in QUICK)]
 )
 def test_any_pipeline_is_saved_as_it_is_read(tmp_path, name):
     dataset = PIPELINES[name]()
     loaded = dataset.save(tmp_path, freeze_randomness=True)
     assert listed(loaded) == listed(dataset)
     assert len(loaded) == arrow_dataset.dataset(tmp_path, format="arrow").count_rows()
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_function_on_batches_may_change_the_number_of_rows(tmp_path, size):
+    dataset = on_host(29).batch(size).host_map(lambda batch: batch[batch % 4 > 0].repeat(2)).unbatch()
+    assert listed(dataset.save(tmp_path)) == [n for n in range(29) if n % 4 for _ in range(2)]
 
 
 def test_device_data_with_counted_filters_and_short_batches(tmp_path):

@@ -66,7 +66,7 @@ class _Saving:
                 held.enter_context(self.folder.held())
                 plan, finished = self._prepare()
                 markers.update(finished)
-                return plan and (plan.attempt, self._unfinished(finished))
+                return None if plan is None else (plan.attempt, self._unfinished(finished))
 
             if (work := team.together(lead if team.is_leader else lambda: None)) is not None:
                 plan = team.joined(work[0], self.stage)

@@ -24,7 +24,7 @@ from jaxflow.core.progress import Progress
 from jaxflow.data.options import AUTOTUNE
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.saved.changes import Comparison
-from jaxflow.data.saved.identity import pipeline_identity
+from jaxflow.data.saved.identity import Identity, pipeline_identity
 from jaxflow.data.saved.shards.folder import Folder, Markers, Plan
 from jaxflow.data.stages.save_writing import Job, UnitWriter
 
@@ -132,33 +132,33 @@ class Team:
 
     def joined(self, attempt: str, stage: Stage) -> Plan:
         """The leader's plan, once every process has found it, and has the same pipeline."""
-        dataset, found = types.SimpleNamespace(_stage=stage), []
+        dataset = types.SimpleNamespace(_stage=stage)
 
-        def identify() -> object:
-            plan = self._folder.plan()
-            if plan is None or plan.attempt != attempt:
+        @functools.cache
+        def plan() -> Plan:
+            if (found := self._folder.plan()) is None or found.attempt != attempt:
                 raise FileError(
                     f"save() cannot see what the first process wrote in {self._folder}.\n"
                     "    give a bucket or a shared disk, or give each process a folder of its own"
                 )
-            is_compared = self.is_shared and plan.edges
-            found.extend(
-                [plan, is_compared and json.loads(json.dumps(pipeline_identity(dataset, _COMPARED_ROWS)))]
-            )
-            return found[1]
+            return found
+
+        @functools.cache
+        def identity() -> Identity | None:
+            if not (plan().edges and self.is_shared):  # Only the leader reads a stream.
+                return None
+            return {"program": json.loads(json.dumps(pipeline_identity(dataset, _COMPARED_ROWS)))}
 
         def compare() -> None:
-            if leaders and (
-                change := Comparison(dataset).of("data", {"program": leaders}, {"program": found[1]})
-            ):
+            if leaders and (change := Comparison(dataset).of("data", leaders, identity() or {})):
                 raise StateError(
                     f"save() was given another pipeline than in the first process: {change}.\n"
                     "    build the same one in each, with no shard(): save() divides the work"
                 )
 
-        leaders = self.together(identify)
+        leaders = self.together(identity)
         self.together(compare)
-        return found[0]
+        return plan()
 
     def share_of(self, units: list[int]) -> list[int]:
         """Neighbours stay together, since they may share a block of the source."""

@@ -11,7 +11,7 @@ from jaxflow.data.protocol.stage import Stage, Unary, rebuilt, walk
 from jaxflow.data.protocol.stored_blocks import stored_blocks
 from jaxflow.data.saved.shards.writing import SHARD_BYTES
 from jaxflow.data.sources.unindexed import Unindexed, with_indexes
-from jaxflow.data.stages.flat_map import FlatMapping
+from jaxflow.data.stages.flat_map import FlatMapping, PythonFlatMap
 from jaxflow.data.stages.ignore_errors import IgnoreErrors
 from jaxflow.data.stages.lengths import Countable, planned
 from jaxflow.data.stages.slice import Slice
@@ -61,9 +61,7 @@ class Units(NamedTuple):
         for each in following:
             uncounted = {"table": None, "total": None} if isinstance(each, Countable) else {}
             part = dataclasses.replace(each, parent=part, **uncounted)  # type: ignore[type-var]
-            if isinstance(
-                each, FlatMapping
-            ):  # It would call its function again, and judge by another element.
+            if isinstance(each, PythonFlatMap):  # It would call its function to learn its spec again.
                 vars(part).update(inners=each.inners, _inner_spec=each._inner_spec)
         return part
 

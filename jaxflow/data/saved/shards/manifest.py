@@ -28,6 +28,16 @@ SHARD_NAME = re.compile(r"part-[0-9]{7,}-[0-9]{5,}-[0-9a-f]{16}\.arrow")
 
 _MOST_BYTES = 2**48  # of a shard or a row, so that no sum of them overflows
 _MOST_AXES = 32
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    SyntaxError,
+    OverflowError,
+    RecursionError,
+    MemoryError,
+)
 
 
 class NewerFormatError(FormatError):
@@ -129,7 +139,7 @@ def checked_json(place: Location) -> Iterator[Json]:
         if body.pop("crc32") != zlib.crc32(json.dumps(body).encode()):
             raise ValueError("its checksum is wrong")
         yield body
-    except (ValueError, TypeError, LookupError, AttributeError, SyntaxError, OverflowError) as error:
+    except _MALFORMED as error:
         if isinstance(error, FormatError):
             raise
         cause = error if isinstance(error, ValueError | Error) else f"{type(error).__name__}: {error}"

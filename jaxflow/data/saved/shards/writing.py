@@ -122,7 +122,7 @@ class _ColumnWriter:
             raw["offsets"] += (shapes.prod(axis=1) if field.keeps_shapes else shapes[:, 0]).tobytes()
         if "shapes" in raw:
             raw["shapes"] += shapes.tobytes()
-        for piece in stretches_of(column) if field.shape and is_itemised(column) else [column]:
+        for piece in stretches_of(column) if field.shape and is_itemised(column) else [np.asarray(column)]:
             if field.is_text:
                 texts = [x.encode("utf-8", "surrogatepass") if isinstance(x, str) else x for x in piece.flat]
                 raw["text"] += np.fromiter(map(len, texts), np.int64, len(texts)).tobytes()
