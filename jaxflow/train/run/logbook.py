@@ -77,10 +77,11 @@ class Logbook:
             steps, table = self._unread.popleft()
             leaves, structure = jax.tree.flatten(windows.unpacked(jax.device_get(table), self._empty))
             reading = pace or self._gauge.read()
-            for row, step in enumerate(steps):
-                window = structure.unflatten([leaf[row] for leaf in leaves])
-                if window.is_complete:  # It is not if the run diverged first.
-                    self._log(step, window, reading)
+            rows = [structure.unflatten(row) for row in zip(*(x[: len(steps)] for x in leaves), strict=True)]
+            rows = [window for window in rows if window.is_complete]  # All are, unless the run diverged.
+            figures = self._program.results([window.totals for window in rows])
+            for step, window, logs in zip(steps, rows, figures, strict=False):
+                self._log(step, window, logs, reading)
         if self._stop_at is not None and self.step >= self._stop_at:
             self._stop_at = None
             self._hooks.stop_as_asked()
@@ -113,13 +114,12 @@ class Logbook:
         assert self._plan is not None and self.every is not None
         return step + min(self._plan.steps, max(self.every, step // 4))
 
-    def _log(self, step: int, window: windows.Window, pace: Reading) -> None:
+    def _log(self, step: int, window: windows.Window, logs: Logs, pace: Reading) -> None:
         assert self._plan is not None
-        logs = self._program.result(window.totals)
         if self._plan.has_gradients:
             logs.setdefault("grad_norm", window.grad_norm.tolist())
-        rows = window.examples.flat[0] / window.totals.steps.flat[0]
-        logs.setdefault("examples_per_second", float(rows * pace.steps_per_second))
+        rows = window.examples.item(0) / window.totals.steps.item(0)
+        logs.setdefault("examples_per_second", rows * pace.steps_per_second)
         logs.setdefault("input_wait", pace.input_wait)
         if self._hooks.call_on_logs(step, logs) and self._stop_at is None:
             # A log is read after its own segment and the next are queued. However they were cut, this is not passed.

@@ -18,7 +18,7 @@ from jaxflow.train.model.staleness import Watch
 from jaxflow.train.run import windows
 from jaxflow.train.run.counted import counted_loop
 from jaxflow.train.run.windows import Carried, Table, Window
-from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, has_diverged, results
+from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, figures_of, has_diverged
 from jaxflow.train.scoring.weights import count_rows
 from jaxflow.train.trees import shapes_of
 
@@ -98,7 +98,15 @@ class StepProgram:
             self._watch.check(state, inputs)
 
     def result(self, totals: Totals) -> Logs:
-        return results(totals, self._metrics)
+        return self.results([jax.device_get(totals)])[0]
+
+    def results(self, many: list[Totals]) -> list[Logs]:
+        """The figures of totals that are on the host."""
+        with jax.transfer_guard("allow"):  # a user's metric may compute its result with jax.numpy
+            return [self._figures(totals) for totals in many]
+
+    def _figures(self, totals: Totals) -> Logs:
+        return figures_of(totals, self._metrics)
 
     def ranks(self, totals: Totals) -> Ranks:
         """The names that `result` will give, each with its number of axes."""

@@ -20,10 +20,9 @@ from jaxflow.train.trees import shapes_of
 class StackedProgram(StepProgram):
     """A program whose state and totals have a leading axis of runs. Each figure is a list."""
 
-    def result(self, totals: Totals) -> Logs:
-        totals = jax.device_get(totals)
+    def _figures(self, totals: Totals) -> Logs:
         lanes = [jax.tree.map(lambda leaf, n=n: leaf[n], totals) for n in range(len(totals.steps))]
-        figures = [StepProgram.result(self, lane) for lane in lanes]
+        figures = [StepProgram._figures(self, lane) for lane in lanes]
         return {name: [lane[name] for lane in figures] for name in figures[0]}
 
     def each_run(self, function: Callable) -> Callable:

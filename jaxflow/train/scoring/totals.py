@@ -156,7 +156,7 @@ def has_diverged(scores: Scores) -> Array:
 
 def check_labels(bad_label: np.ndarray) -> None:
     """Raise if a step met a label out of range. A sweep has a row for each run."""
-    for label, classes in np.reshape(bad_label, (-1, 2)).tolist():
+    for label, classes in bad_label.reshape(-1, 2).tolist():
         if label != NO_LABEL:
             raise DataError(
                 f"The label {label} is out of range: the model scores {classes} classes, so labels run from "
@@ -169,8 +169,13 @@ def check_labels(bad_label: np.ndarray) -> None:
 def results(totals: Totals, metrics: Metrics) -> Logs:
     """The figures: floats and NumPy arrays, or traced arrays if `totals` is traced."""
     traced = is_traced(totals)
+    with jax.transfer_guard("allow"):  # a user's metric may compute its result with jax.numpy
+        return figures_of(totals if traced else jax.device_get(totals), metrics, traced)
+
+
+def figures_of(totals: Totals, metrics: Metrics, traced: bool = False) -> Logs:
+    """`results`, of totals that are on the host or traced, where transfers are already allowed."""
     if not traced:
-        totals = jax.device_get(totals)
         check_labels(totals.bad_label)
     xp = jnp if traced else np
     parts = {name: sums.mean(total) for name, total in totals.losses.items()}
@@ -180,8 +185,7 @@ def results(totals: Totals, metrics: Metrics) -> Logs:
     figures |= {f"{name}_loss": value for name, value in parts.items() if name}
     for name in sorted(totals.logs, key=lambda name: (name != "loss", name)):
         figures[name] = sums.mean(totals.logs[name])
-    with jax.transfer_guard("allow"):  # a user's metric may compute its result with jax.numpy
-        figures |= {name: metric.result(totals.metrics[name]) for name, metric in metrics.items()}
-        if traced:
-            return figures
-        return {name: np.asarray(v) if np.ndim(v) else float(v) for name, v in figures.items()}
+    figures |= {name: metric.result(totals.metrics[name]) for name, metric in metrics.items()}
+    if traced:
+        return figures
+    return {name: np.asarray(v) if np.ndim(v) else float(v) for name, v in figures.items()}
