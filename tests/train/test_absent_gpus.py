@@ -279,3 +279,9 @@ gpus = jf.testing.absent_gpus(3)
 assert [each.platform for each in gpus] == ["gpu"] * 3 and jax.config.jax_platforms is None
 assert jax.numpy.arange(3).sum() == 3 and not set(gpus) & set(jax.devices())"""
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_step_logs_add_no_wait_for_the_host_and_no_collective(source):
+    logged = fit_program(batches(source), 8, log_every=10)
+    assert logged.counts() == [16] and logged.waits() == []
+    assert logged.collectives() == ["all-reduce"] * 2
