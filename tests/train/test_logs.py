@@ -103,6 +103,24 @@ def test_a_run_that_keeps_crashing_logs_each_step_once(tmp_path):
         assert [float(row[name]) for row in rows if not row["epoch"]] == whole.logs[name]
 
 
+@pytest.mark.parametrize("as_released", [False, True])
+def test_a_table_with_long_cells_is_restored(as_released, tmp_path):
+    class Add(jf.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            logs["matrix"] = np.zeros((200, 200))
+
+    class Released(jf.callbacks.CSVLogger):
+        def get_state(self):
+            return [{"epoch": 0, "matrix": np.zeros((200, 200)).tolist()}]
+
+    Released.__name__ = "CSVLogger"
+    first = Released if as_released else jf.callbacks.CSVLogger
+    for epochs, logger in [(1, first), (2, jf.callbacks.CSVLogger)]:
+        fit(Add(), logger(tmp_path / "log.csv"), epochs=epochs, checkpoint=tmp_path / "run")
+    lines = (tmp_path / "log.csv").read_text().splitlines()
+    assert [(line[0], line.count("0.0, ")) for line in lines[1:]] == [("0", 39_800), ("1", 39_800)]
+
+
 def test_log_every_may_change_on_resuming(tmp_path):
     for steps, every in [(3, None), (10, 4), (16, 5), (17, None)]:
         run = fit(steps=steps, log_every=every, checkpoint=tmp_path)
@@ -130,7 +148,7 @@ def test_a_stop_takes_effect_at_one_step_however_the_run_is_cut(asked, stopped, 
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("every", [pytest.param(1, marks=pytest.mark.slow), 10])
 def test_logs_are_read_behind_whole_chunks(every, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
         plan_for_a_gpu(monkeypatch)
@@ -229,6 +247,7 @@ def test_a_slow_input_is_named_once(capsys, monkeypatch):
     assert out.count("input is the bottleneck") == 1 and out.count("steps/s") == 2
 
 
+@pytest.mark.slow
 def test_mistakes():
     class Returns(jf.callbacks.Callback):
         def on_logs(self, step, logs):

@@ -46,7 +46,7 @@ class Epochs(jf.callbacks.Callback):
         self.ended.append(self.step)
 
 
-@pytest.mark.parametrize("name", NUMBERS)
+@pytest.mark.parametrize("name", ["known", pytest.param("generator", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("options", "ends"),
     [
@@ -83,6 +83,7 @@ def test_the_length_and_the_epochs_may_change_at_each_resume(tmp_path):
     assert fit(checkpoint=tmp_path, **CHANGES[-1]).history == resumed.history
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_crashing_ends_the_same(tmp_path):
     options = {"steps": 15, "validate_every": 4, "validation_data": blobs(8, 1)}
     checkpoint = jf.Checkpoint(tmp_path, every_steps=3)
@@ -94,6 +95,7 @@ def test_a_run_that_keeps_crashing_ends_the_same(tmp_path):
     assert resumed.history == whole.history
 
 
+@pytest.mark.slow
 def test_the_keys_of_a_loop_do_not_depend_on_its_epochs(tmp_path):
     def step(seen, batch, key):
         return record(seen, jax.random.key_data(key)[:1] >> 1, key)
@@ -105,6 +107,7 @@ def test_the_keys_of_a_loop_do_not_depend_on_its_epochs(tmp_path):
     assert keys(steps=15, validate_every=4, checkpoint=tmp_path) == keys(epochs=3)
 
 
+@pytest.mark.slow
 def test_endless_data_needs_only_steps_and_a_spent_generator_warns():
     assert seen(
         jf.loop(record, nothing_seen(), jf.Dataset.range(2).repeat().batch(1), steps=3, verbose=0)

@@ -61,7 +61,11 @@ class CSVLogger(Callback):
 
     def _rows(self, text: bytes | bytearray, separator: str | None = None) -> list[Row]:
         lines = io.StringIO(text.decode("utf-8-sig", "replace"), newline="")
-        return list(csv.DictReader(lines, delimiter=separator or self.separator))
+        limit = csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A matrix is one long cell.
+        try:
+            return list(csv.DictReader(lines, delimiter=separator or self.separator))
+        finally:
+            csv.field_size_limit(limit)
 
     def _lines(self, rows: list[Row]) -> bytes:
         text = io.StringIO()

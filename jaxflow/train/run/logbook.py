@@ -45,7 +45,7 @@ class Logbook:
     def prepare(self, plan: Plan) -> None:
         self._plan, self._empty = plan, windows.empty_window(plan.totals)
         self.carried = self._placement.put(plan.carried(self.step, self.every))
-        if self.every and "step" in self._program.ranks(plan.totals):
+        if self._hooks.host.log_every and "step" in self._program.ranks(plan.totals):
             raise UsageError("run.logs keeps the step's number under 'step'. Give your figure another name.")
 
     def note(self, count: int, carried: Carried | None, table: Table | None) -> None:
