@@ -28,13 +28,13 @@ def on_one(tmp_path_factory):
 def test_orbax_saves_on_two_processes_and_resumes_on_three_and_on_one(on_one, tmp_path):
     pytest.importorskip("orbax.checkpoint")
     outputs(2, tmp_path, "orbax", 4)
-    (saved,) = tmp_path.iterdir()
+    _, saved = sorted(tmp_path.iterdir())
     for process in range(2):  # Each wrote half of two kernels and of their momenta.
         written = sum(path.stat().st_size for path in saved.glob(f"ocdbt.process_{process}/d/*"))
         assert 1 <= written / (2 * 4 * 96 * 90) < 1.25
     outputs(3, tmp_path, "orbax", 8)
     assert_close(printed("result", outputs(1, tmp_path, "orbax", 12)[0]), on_one)
-    assert saved.exists() and len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_safetensors_gathers_an_array_in_pieces_of_a_shards_size(on_one, tmp_path):

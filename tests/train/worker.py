@@ -107,7 +107,10 @@ def split_run(folder, backend, steps, port, count, index):
     copies.host_copy = host_copy
     x = np.random.default_rng(0).normal(size=(48, 96)).astype(np.float32)
     data = jf.Dataset.from_tensor_slices(x, x.argmax(-1)).shuffle().batch(12)
-    model, checkpoint = jf.fsdp(lambda: jf.models.mlp([96, 90, 96])), jf.Checkpoint(folder, backend=backend)
+    model, checkpoint = (
+        jf.fsdp(lambda: jf.models.mlp([96, 90, 96])),
+        jf.Checkpoint(folder, 2, backend=backend),
+    )
     trainer = cases.classifier(cases.optax.sgd(0.1, momentum=0.9))
     run = trainer.fit(model, data, steps=int(steps), checkpoint=checkpoint, mesh="auto", verbose=0)
     pairs = zip(jax.tree.leaves(checkpoint.load(model)), jax.tree.leaves(run.model), strict=True)

@@ -49,7 +49,6 @@ def _own_sum(array: Array) -> int:
     """Of the parts for which this process answers: the first replica of each shard."""
     is_jax = isinstance(array, jax.Array)
     parts = [shard.data for shard in array.addressable_shards if shard.replica_id == 0] if is_jax else [array]
-    words = np.uint8 if array.dtype.itemsize == 1 else np.uint16  # narrow, so that no sum overflows
-    return (
-        sum(int(np.ravel(jax.device_get(part)).view(words).sum(dtype=np.uint64)) for part in parts) % _MODULUS
-    )
+    word = np.dtype("u1" if array.dtype.itemsize == 1 else "u2")  # narrow, so that no sum overflows
+    words: list[Array] = [np.ravel(jax.device_get(part)).view(word) for part in parts]
+    return sum(int(each.sum(dtype=np.uint64)) for each in words) % _MODULUS

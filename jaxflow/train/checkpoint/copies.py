@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ _GATHERED_AT_ONCE = 2**12  # values
 
 def on_host(sharding: Sharding) -> Sharding:
     """The same split, in memory that is not the devices' own if they can reach any."""
-    kinds = {memory.kind for memory in next(iter(sharding.addressable_devices)).addressable_memories()}
+    device: Any = next(iter(sharding.addressable_devices))
+    kinds = {memory.kind for memory in device.addressable_memories()}
     return sharding.with_memory_kind("pinned_host") if "pinned_host" in kinds else sharding
 
 

@@ -80,7 +80,7 @@ class OrbaxFolder(Backend):
         ocp, arrays = self._ocp, stored.arrays
         places = {}
         for name, shape in stored.info["shards"].items():
-            like = wanted.like.get(name)
+            like: Array = wanted.like.get(name)
             if like is not None or (wanted.others and not name.startswith("state")):
                 sharding = None if is_key(like) or np.shape(like) != tuple(shape) else chosen_sharding(like)
                 places[name] = on_host(sharding) if sharding and names_axes(sharding) else None
