@@ -63,9 +63,12 @@ class Engine:
 
     def write(self, tree: Any, values: Any, start: Any) -> Any:
         """`tree` with `values` from row `start` on, where they must fit. The host writes in place."""
-        return jax.tree.map(
-            lambda a, b: jax.lax.dynamic_update_slice_in_dim(*on_one_mesh(a, b), start, 0), tree, values
-        )
+
+        def put(target: Any, source: Any) -> Any:
+            target, source = on_one_mesh(target, source)
+            return jax.lax.dynamic_update_slice_in_dim(target, source, start, 0)
+
+        return jax.tree.map(put, tree, values)
 
     def scatter(self, tree: Any, values: Any, rows: Any, keep: Any) -> Any:
         """A copy of `tree` with `values[i]` at row `rows[i]` wherever `keep[i]`."""

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     def joined(cls, plans: Sequence["Plan"], firsts: Sequence[int]) -> "Plan":
         """These plans' rows, where each counts its sequences from one of `firsts`."""
         if not plans:
-            return cls(*np.zeros((3, 0), np.int64), np.zeros(1, np.int64))
+            return cls(none := np.zeros(0, np.int64), none, none, _edges(none))
         return cls(
             np.concatenate([plan.sequences + np.int64(at) for plan, at in zip(plans, firsts, strict=True)]),
             np.concatenate([plan.starts for plan in plans]),

@@ -134,7 +134,8 @@ class Pack(HostStream, Unary):
         return self._cut(context, state[0], want) if self.rule.split else self._fit(context, *state)
 
     def _cut(self, context: Context, at: Lookahead, want: int) -> tuple[_Cutting, Block | None]:
-        size, held, lengths, first, total = self.rule.size, [], [], 0, 0
+        held: list[Address | Block] = []
+        size, lengths, first, total = self.rule.size, [], 0, 0
         while total < want * size and (at := at.loaded(functools.partial(self._take, context))).unused:
             taken, steps = at.items, min(at.unused, want * size - total)
             start, last = np.searchsorted(taken.offsets, [at.used, at.used + steps - 1], "right") - 1
