@@ -98,6 +98,8 @@ def _validated(validate: Callable[[State], Mapping[str, Figure]], training: Trai
         training.job.program.check_current(training.stepper.state, None)
     if not isinstance(logs, Mapping):
         raise UsageError(f"validate must return a dict of numbers, not {type(logs).__name__}.")
-    sets = {name: each for name, each in logs.items() if isinstance(each, Mapping)}
+    sets: dict[str | None, Mapping[str, Figure]] = {
+        name: v for name, v in logs.items() if isinstance(v, Mapping)
+    }
     logs = by_set({None: {name: v for name, v in logs.items() if name not in sets}, **sets})
     return {name: v if np.ndim(v) else float(v) for name, v in jax.device_get(logs).items()}

@@ -49,7 +49,7 @@ class Stepper:
         self.pace = self.logbook.pace if self.logbook else Pace()
         self._gauge = Gauge(self.pace)
         self.queued = 0  # the steps of the last segment, unless the host has waited for them
-        self._marker: jax.Array | None = None  # ready once the device has taken them
+        self._marker: Array = None  # ready once the device has taken them
         self.begin_epoch()
 
     def begin_epoch(self, totals: PyTree = None, steps: int = 0) -> None:
@@ -126,7 +126,7 @@ class Stepper:
         """Wait for the steps that are queued."""
         self._pass_marker(None, 0)
 
-    def _pass_marker(self, marker: jax.Array | None, steps: int) -> None:
+    def _pass_marker(self, marker: Array, steps: int) -> None:
         """Wait for the segment before that of so many `steps`, which has just been queued."""
         if self._marker is not None:
             self._marker.block_until_ready()
@@ -145,7 +145,7 @@ class Stepper:
             self.state, (totals, self.hid_nan, last, carried, table) = self.program.run(
                 mode,
                 self.state,
-                Tally(totals, self.hid_nan, carried=self.logbook and self.logbook.carried),
+                Tally(totals, self.hid_nan, carried=self.logbook.carried if self.logbook else None),
                 self.inputs,
                 batches,
                 self._bounds(start, count),
