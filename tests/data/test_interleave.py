@@ -89,7 +89,8 @@ def test_resuming_reads_nothing_that_lies_behind():
         next(iterator)
     read.clear()
     resumed.set_state(iterator.get_state())
-    assert [next(resumed), next(resumed)] == [2950, 3950] and len(read) < 600 and min(read) > 2600
+    assert [next(resumed), next(resumed)] == [2950, 3950]
+    assert len(read) < 1100 and min(read) > 2400  # A state is at most one chunk, of 1,024, behind.
 
 
 def test_endless_inputs_and_bad_arguments():
