@@ -1,4 +1,4 @@
-"""The accelerator benchmark compares like with like, and outlives its sides. `.ci/run` rehearses all of it."""
+"""The accelerator benchmark compares like with like, and outlives its sides. `.ci/run all` rehearses all of it."""
 
 import json
 import math

@@ -40,8 +40,10 @@ def numbered(start, stop):
 @pytest.fixture
 def fetched(monkeypatch):
     """The ranges read from local files."""
-    ranges, read = [], LocalFile._read
-    monkeypatch.setattr(LocalFile, "_read", lambda file, wanted: ranges.extend(wanted) or read(file, wanted))
+    ranges, read = [], LocalFile.read_apart
+    monkeypatch.setattr(
+        LocalFile, "read_apart", lambda file, wanted: ranges.extend(wanted) or read(file, wanted)
+    )
     return ranges
 
 
