@@ -1,6 +1,7 @@
 """Strict settings for every test, and the real files that some tests read."""
 
 import os
+import time
 from pathlib import Path
 
 import jax
@@ -14,6 +15,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="run the tests of `-m accelerator` on the CPU")
+    parser.addoption("--until", type=float, help="skip the tests that would start after this Unix time")
+
+
+def pytest_runtest_setup(item):
+    if (until := item.config.option.until) and time.time() > until:
+        pytest.skip("not run: the time given by --until is up")
 
 
 def pytest_configure(config):

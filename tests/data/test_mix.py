@@ -71,6 +71,7 @@ def test_a_schedule_changes_the_shares_and_each_part_keeps_its_place():
     assert all((np.diff(elements[which == part]) == 1).all() for part in range(3))
 
 
+@pytest.mark.slow
 def test_the_device_indexing_and_skips_agree_with_reading_on_the_host():
     hosted, compiled = (
         Dataset.mix([each.shuffle() for each in parts(3, s, 50)], SCHEDULE) for s in (on_host, None)
@@ -105,7 +106,9 @@ def resumed(saved, current, position):
     return [plain(next(other)) for _ in range(20)]
 
 
-@pytest.mark.parametrize("source", [on_host, None], ids=["host", "device"])
+@pytest.mark.parametrize(
+    "source", [on_host, pytest.param(None, marks=pytest.mark.slow)], ids=["host", "device"]
+)
 def test_a_run_resumes_under_any_schedule_that_agrees_so_far(source):
     def batches(weights):
         return Dataset.mix(parts(2, source), weights).batch(128)

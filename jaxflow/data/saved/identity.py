@@ -105,7 +105,7 @@ def pipeline_identity(dataset: Any, computed_rows: int = _COMPUTED_ROWS) -> Iden
                 part["code"] = ValueDigest()(needs.function)
         elif needs.arrays or needs.columns or needs.records is not None:
             is_costly = stage.traits.computed or any(
-                isinstance(each, LazyColumn) for _, each in needs.columns
+                isinstance(each, LazyColumn) and len(each) > _STORED_ROWS for _, each in needs.columns
             )
             count = computed_rows if is_costly else _STORED_ROWS
         parts.append(part | ({"count": count, "sample": samples.take(stage, count)} if count else {}))

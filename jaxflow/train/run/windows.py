@@ -109,7 +109,7 @@ def norm(gradients: Params) -> Array:
     """The L2 norm over all leaves, summed in at least float32."""
 
     def squares(leaf: Array) -> Array:
-        leaf = leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32))
+        leaf = leaf.astype(np.float32) if leaf.dtype.itemsize < 4 else leaf
         return jnp.sum((leaf * leaf.conj()).real)
 
     return jnp.sqrt(sum(map(squares, jax.tree.leaves(gradients)), np.float32(0))).astype(np.float32)
