@@ -35,6 +35,8 @@ from jaxflow.data.protocol.stage import Stage, walk
 # and an element's bits do not depend on the size of the block it came in.
 _TILE_BYTES = 2**19
 _TILE_ROWS = 2048
+# vmap unrolls a callback, such as jax.debug.print, so a whole tile of them would take a minute to compile.
+_TILE_ROWS_WITH_EFFECTS = 4
 
 
 def call_on_block(function: UserFunction, parent: Stage, block: Block, keys: Key | None = None) -> Block:
@@ -111,7 +113,11 @@ class Tiles:
         pairs = zip(self._inputs, self._shared, strict=True)
         sent = sum(each[:1].nbytes for each, shared in pairs if each is not None and not shared)
         weight = max(sent, spec_bytes([linked.specs[slot] for slot in self.computed]), 1)
-        return min(2 ** int(math.log2(max(_TILE_BYTES / weight, 1))), _TILE_ROWS)
+        programs = (call.compiled.program() for call in linked.chain.calls)
+        most = (
+            _TILE_ROWS_WITH_EFFECTS if any(each and each.jaxpr.effects for each in programs) else _TILE_ROWS
+        )
+        return min(2 ** int(math.log2(max(_TILE_BYTES / weight, 1))), most)
 
     def run(
         self, tile: int, slots: tuple[int, ...], then: Callable[..., list[Array]] = list, force: bool = False
