@@ -16,7 +16,11 @@ PIPELINES = {
     **HOST_STREAMS,
 }
 CASES = {case["name"]: case for case in map(json.loads, STORED.read_text().splitlines())}
-VERSION_2 = list(map(json.loads, STORED.with_name("host-states-v2.jsonl").read_text().splitlines()))
+VERSION_2 = [
+    json.loads(line)
+    for path in sorted(STORED.parent.glob("*-states-v2.jsonl"))
+    for line in path.read_text().splitlines()
+]
 
 
 def as_json(iterator):
