@@ -1,6 +1,7 @@
 """Strict settings for every test, and the real files that some tests read."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def pytest_runtest_setup(item):
 
 def pytest_configure(config):
     """Only `-m accelerator` opens an accelerator. Processes that tests start get the same settings."""
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.option.markexpr == "accelerator" and not config.option.rehearse:
         # Otherwise this process would take three quarters of a GPU's memory, and leave too little for those.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
