@@ -5,6 +5,7 @@ import json
 import threading
 import time
 import tracemalloc
+import types
 import weakref
 from pathlib import Path
 
@@ -90,15 +91,19 @@ def test_a_flat_map_over_many_shards_keeps_neither_threads_nor_shards():
     assert len(shards) >= 100 and most_alive <= 8 and 1 <= most_threads <= 4
 
 
-def test_a_slow_first_call_does_not_decide_the_number_of_threads():
+def test_a_slow_first_call_does_not_decide_the_number_of_threads(monkeypatch):
     threads = []
 
+    def clock():
+        """The first call takes 50 ms and each other 1 µs, however busy the machine is."""
+        return 0.05 * bool(threads) + 1e-6 * len(threads)
+
     def quick(x):
-        if not threads:
-            time.sleep(0.05)
         threads.append(threading.get_ident())
         return x
 
+    fake = types.SimpleNamespace(perf_counter=clock, thread_time=lambda: 0.0)
+    monkeypatch.setattr("jaxflow.data.readers.workers.time", fake)
     listed(Dataset.range(5000).host_map(quick, element_spec=jf.Spec((), int)).prefetch(0))
     assert len(set(threads[1000:])) <= 3
 

@@ -147,7 +147,8 @@ def test_weights_and_counted_classes_gather_nothing(source):
 
 def test_evaluate_on_eight_devices(source):
     program, inputs = steps_of(classifier()).testing, steps.test_inputs(mlp())
-    lowered = lower(program, (), inputs, batches(source), Placement(mesh_of(8), ()), Hooks((), None), None)
+    placement, hooks = Placement(mesh_of(8), ()), Hooks((), None)
+    lowered = lower(program, (), inputs, batches(source), placement, hooks, chunk=None, log_every=None)
     program = Program(lowered.compile())
     assert program.counts() == [16] and program.waits() == []
     assert program.collectives() == ["all-reduce"] * 2  # the sums, and the largest bad label
