@@ -24,7 +24,7 @@ from jaxflow.core.spec import Spec, device_dtype, field_name, is_numeric, spec_o
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (jax.__file__, np.__file__, os.path.dirname(__file__))
 )
-_RUNS_OTHER_CODE = re.compile("callback|ffi|custom_(?!jvp|vjp)")
+_RUNS_OTHER_CODE = re.compile("callback|ffi|custom_(?!jvp|vjp|vmap)")
 
 
 def is_opaque(spec: Spec) -> bool:
