@@ -8,6 +8,7 @@ from bench import (
     mixtures,
     overheads,
     records,
+    sampling,
     saving,
     shards,
     training,
@@ -22,6 +23,7 @@ WORKS = (
     | training.WORKS
     | overheads.WORKS
     | graphs.WORKS
+    | sampling.WORKS
     | saving.WORKS
     | shards.WORKS
     | jsonl.WORKS

@@ -44,6 +44,7 @@ from jaxflow.data.stages.empty import or_empty
 from jaxflow.data.stages.enumerate import Enumerate
 from jaxflow.data.stages.filter import filtered
 from jaxflow.data.stages.flat_map_traced import flat_mapped
+from jaxflow.data.stages.folds import folds
 from jaxflow.data.stages.host_filter import host_filtered
 from jaxflow.data.stages.host_map import checked_arguments, host_mapped
 from jaxflow.data.stages.ignore_errors import ignoring_errors
@@ -55,8 +56,11 @@ from jaxflow.data.stages.pack import packed
 from jaxflow.data.stages.pack_rule import Overlong
 from jaxflow.data.stages.padded_batch import Padding, padded
 from jaxflow.data.stages.repeat import repeated
+from jaxflow.data.stages.row_values import RowValues
+from jaxflow.data.stages.sample import weighted_sample
 from jaxflow.data.stages.sample_from_datasets import sampled
 from jaxflow.data.stages.save import saved
+from jaxflow.data.stages.select import is_choice, selected
 from jaxflow.data.stages.shuffle import shuffled
 from jaxflow.data.stages.slice import is_peek, sharded, skipped, sliced, taken
 from jaxflow.data.stages.split import split
@@ -353,16 +357,61 @@ class Dataset:
         (first, second), settings = _combined([self, dataset], "concatenate()")
         return _dataset(concatenated(first, second, settings), settings)
 
+    # Choose rows
+
     def split(
-        self, fractions: Sequence[float], seed: Seed = 0, stratify: Callable[..., Element] | None = None
+        self,
+        fractions: Sequence[float],
+        seed: Seed = 0,
+        stratify: RowValues | None = None,
+        groups: RowValues | None = None,
     ) -> tuple["Dataset", ...]:
-        """Random parts that share no row, decided by `seed` alone. `stratify` gives an element's class."""
-        return tuple(map(self._then, split(self._stage, self._settings, fractions, seed, stratify)))
+        """Random parts that share no row, decided by `seed` alone.
+
+        Each part gets its share of every class in `stratify`, and the rows of one of the `groups` stay in one
+        part. Each is an array with a value for every element, or a function of the element, which is run over
+        the whole dataset now. With `groups` the parts keep this dataset's order, and their sizes are approximate.
+
+        >>> train, test = jf.Dataset.range(6).split([0.7, 0.3], groups=["a", "a", "b", "b", "c", "c"])
+        >>> len(train), len(test)
+        (4, 2)
+        """
+        return tuple(map(self._then, split(self._stage, self._settings, fractions, seed, stratify, groups)))
+
+    def folds(
+        self, k: int, *, seed: Seed = 0, stratify: RowValues | None = None, groups: RowValues | None = None
+    ) -> list[tuple["Dataset", "Dataset"]]:
+        """`k` pairs `(train, test)` for cross-validation. Each row is in one `test`, and in every other `train`.
+
+        Both keep this dataset's order. The other arguments are those of `split`.
+
+        >>> [(len(train), len(test)) for train, test in jf.Dataset.range(10).folds(3)]
+        [(6, 4), (7, 3), (7, 3)]
+        """
+        pairs = folds(self._stage, self._settings, k, seed, stratify, groups)
+        return [(self._then(train), self._then(test)) for train, test in pairs]
+
+    def sample(self, weights: RowValues, count: int | None = None, *, seed: Seed | None = None) -> "Dataset":
+        """`count` rows drawn with replacement, afresh in each epoch and pass. By default as many as there are.
+
+        A row's chance is in proportion to its weight. `weights` is an array with a number for every element, or
+        a function of the element, which is run over the whole dataset now.
+
+        >>> sorted(set(jf.Dataset.range(4).sample([0, 1, 0, 3], 100).to_arrays().tolist()))
+        [1, 3]
+        """
+        return self._then(weighted_sample(self._stage, self._settings, weights, count, seed))
 
     def __getitem__(self, index: Any) -> Any:
-        """The element at an index (of seed 0, epoch 0), or the dataset of a slice."""
+        """The element at an index (of seed 0, epoch 0), or the dataset of a slice, a list of indices or a mask.
+
+        >>> jf.Dataset.range(10, 15)[[3, 0, -1]].to_arrays().tolist()
+        [13, 10, 14]
+        """
         if isinstance(index, slice):
             return self._then(sliced(self._stage, self._settings, index))
+        if is_choice(index):
+            return self._then(selected(self._stage, self._settings, index))
         index = index if is_traced(index) else integer(index, "An index into a dataset")
         return elements_at(self._indexed, run_key(0, 0), index)
 

@@ -179,6 +179,21 @@ TABLE = {
     "split": Row(
         lambda s: Dataset.concatenate(*s(10).split([0.7, 0.3], stratify=lambda x: x % 2)), TEN, ordered=False
     ),
+    "split groups": Row(
+        lambda s: Dataset.concatenate(*s(10).split([0.6, 0.4], groups=lambda x: x // 2)), TEN, ordered=False
+    ),
+    "indices": Row(lambda s: s(10)[[7, 2, 2, -1]].batch(3), [[7, 2, 2], [9]]),
+    "mask": Row(lambda s: s(10).batch(4)[np.array([True, False, True])], [TEN[:4], TEN[8:]]),
+    "folds": Row(
+        lambda s: Dataset.concatenate(*s(10).folds(3, stratify=Y, groups=list("aabbccddee"))[1]),
+        TEN,
+        ordered=False,
+    ),
+    "weighted sample": Row(
+        lambda s: s(10).sample(lambda x: x % 2, 3).repeat(2).map(lambda x: x % 2 + NOISE * x),
+        [1] * 6,
+        keyed=True,
+    ),
     "zip": Row(
         lambda s: Dataset.zip({"a": s(3), "b": s(2).repeat()}), [{"a": i, "b": i % 2} for i in range(3)]
     ),
@@ -362,6 +377,8 @@ HOST_STREAMS = {
     "blocks in order": lambda: in_blocks(3, 0, 5, 1, 4).skip(2).repeat(2).batch(3),
     "blocks shuffled": lambda: in_blocks(3, 0, 5, 1, 4).repeat(2).block_shuffle(4).random_map(noise).batch(3),
     "blocks in lanes": lambda: in_blocks(3, 5, 1, 4).block_shuffle(4, lanes=2, batch_size=4).batch(4),
+    "blocks of a fold": lambda: in_blocks(3, 0, 5, 1, 4).folds(3)[0][0].block_shuffle(4).batch(2),
+    "sample packed": lambda: sequences(9).sample(lambda row: row.length).repeat(2).pack(8),
     "blocks buffered": lambda: stream(in_blocks(3, 5, 1, 4).block_shuffle(4).host_map(abs)).shuffle(3),
     "masked shuffled": lambda: stream(on_host(9).batch(2, pad_remainder=True)).shuffle(2),
     "padded_batch": lambda: stream(sequences(9)).padded_batch(2),

@@ -11,7 +11,9 @@ from jaxflow.core.columns import Column
 from jaxflow.core.shares import Schedule
 from jaxflow.core.tracing import TracedFunction
 
-Role = Literal["arrays", "generate", "map", "host_map", "reshuffle", "slice", "limit", "select", "filter"]
+Role = Literal[
+    "arrays", "generate", "map", "host_map", "reshuffle", "slice", "limit", "select", "sample", "filter"
+]
 
 
 @dataclass(frozen=True)

@@ -20,22 +20,25 @@ from jaxflow.data.readers.python import fetcher
 from jaxflow.data.readers.separating import device_elements, on_device
 
 
-def elements_at(stage: Stage, key: Key, indices: Array) -> Element:
-    traced = is_traced(indices)
-    indices = unsplit(jnp.asarray(indices)) if traced else np.asarray(indices)
+def checked_indices(stage: Stage, indices: Array) -> Array:
+    """`indices`, counted from the start. One out of range is an error or, if it is traced, is clamped."""
     if indices.dtype.kind not in "iu" and indices.size:
         raise UsageError(f"Indices into a dataset must be integers, not {indices.dtype}.")
     prefix = stage.extent.indexable_prefix
     size = prefix if stage.extent.indexable else 0
-    if traced:
+    if is_traced(indices):
         from_start = jnp.where(indices < 0, indices.astype(np.int32) + size, indices)
-        indices = jnp.clip(from_start, 0, max(prefix - 1, 0))
-    else:
-        outside = indices[(indices < -size) | (indices >= prefix)]
-        if outside.size:
-            limit = f"a dataset of {size} elements" if stage.extent.indexable else f"0 to {prefix - 1}"
-            raise OutOfRangeError(f"Index {outside.flat[0]} is outside {limit}.")
-        indices = indices.astype(np.int64) % (size or MAX_INDEX)
+        return jnp.clip(from_start, 0, max(prefix - 1, 0))
+    outside = indices[(indices < -size) | (indices >= prefix)]
+    if outside.size:
+        limit = f"a dataset of {size} elements" if stage.extent.indexable else f"0 to {prefix - 1}"
+        raise OutOfRangeError(f"Index {outside.flat[0]} is outside {limit}.")
+    return indices.astype(np.int64) % (size or MAX_INDEX)
+
+
+def elements_at(stage: Stage, key: Key, indices: Array) -> Element:
+    traced = is_traced(indices)
+    indices = checked_indices(stage, unsplit(jnp.asarray(indices)) if traced else np.asarray(indices))
     on_host = stage.traits.host_reason or stage.traits.prefers_host
     if on_host and not (traced or inside_jit() or is_traced(key)):
         return _read_at(stage, key, indices)

@@ -44,7 +44,7 @@ def signature(stage: Stage) -> Identity:
             line, needs = each.describe(), each.dependencies
             if needs.kept is not None and not _sources_on_host(each):
                 line += f" keeping {needs.kept}"
-            if needs.role == "select":
+            if needs.role in ("select", "sample"):
                 line += f" {array_fingerprint(host_array(needs.choice))[:8]}"
             lines.append(line + (f" of {_spec_text(each)}" if not each.inputs else ""))
         vars(stage)["_signature"] = lines, _spec_text(stage)
@@ -213,9 +213,9 @@ def check_no_leak(train: Any, validation: Any) -> None:
             a.describe() == b.describe() and contents_digest(a, Path()) == contents_digest(b, Path())
         ):
             raise ArgumentError(
-                "The training and validation data are both cut (by take, skip, shard or a slice) from the same "
-                "data after shuffle() or block_shuffle(), which reshuffle every epoch, so validation rows would be "
-                "trained on.\n"
+                "The training and validation data are both cut (by take, skip, shard, a slice or indices) from the "
+                "same data after shuffle(), block_shuffle() or sample(), which draw afresh every epoch, so "
+                "validation rows would be trained on.\n"
                 "    write:  train, validation = data.split([0.8, 0.2]), and then shuffle train\n"
                 "    or, if the two only share row numbers or are meant to overlap:  fit(..., allow_overlap=True)"
             )
@@ -224,8 +224,8 @@ def check_no_leak(train: Any, validation: Any) -> None:
 def _reshuffled_cuts(stage: Stage) -> list[Stage]:
     """The origin of the rows of each reshuffle that is later cut."""
     origins = []
-    for cut in (each for each in walk(stage) if each.dependencies.role in ("slice", "limit")):
-        for origin in (each for each in walk(cut) if each.dependencies.role == "reshuffle"):
+    for cut in (each for each in walk(stage) if each.dependencies.role in ("slice", "limit", "select")):
+        for origin in (each for each in walk(cut) if each.dependencies.role in ("reshuffle", "sample")):
             while len(origin.inputs) == 1 and (
                 origin.randomness.random or origin.dependencies.role not in ("slice", "select", "filter")
             ):

@@ -178,11 +178,16 @@ def shuffled(
     return result
 
 
+def scatters_blocks(stage: Stage) -> bool:
+    """Whether reading a stage in random order would load a whole stored block for nearly every row."""
+    columns = stored_blocks(stage).columns
+    return any(column.reads_whole_blocks and 2 < len(column.edges) <= len(column) for column in columns)
+
+
 def _warn_if_scattering(stage: Stage) -> None:
     while isinstance(stage, Repeat):
         stage = stage.parent
-    columns = stored_blocks(stage.parent).columns if type(stage) is Shuffle else ()
-    if any(column.reads_whole_blocks and 2 < len(column.edges) <= len(column) for column in columns):
+    if type(stage) is Shuffle and scatters_blocks(stage.parent):
         warnings.warn(
             "shuffle() takes each row from another of this dataset's stored blocks, and so reads a whole block "
             "for nearly every row.\n    write:  block_shuffle(10_000), which reads each block once",

@@ -2,30 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxflow.core.aliases import Address, Array, Block, Element
-from jaxflow.core.blocks import dense, join
-from jaxflow.core.engine import Engine, HostEngine
+from jaxflow.core.allotting import allot_groups, allot_rows, part_sizes, shuffled_range
+from jaxflow.core.device import is_traced
 from jaxflow.core.errors import ArgumentError, UsageError
-from jaxflow.core.keys import Key, Seed, run_key
-from jaxflow.core.permutation import permute
+from jaxflow.core.keys import Key, Seed
 from jaxflow.core.pytree import pytree
-from jaxflow.data.functions.deferred import Reordering
-from jaxflow.data.functions.traced import UserFunction, as_element
 from jaxflow.data.options import Settings
-from jaxflow.data.protocol.dependencies import Dependencies
-from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Draw
 from jaxflow.data.protocol.stage import Stage
-from jaxflow.data.readers.python import blocks
-from jaxflow.data.stages.lengths import resolved
-from jaxflow.data.stages.map import Map
-from jaxflow.data.stages.repeat import Repeat
+from jaxflow.data.stages.row_values import RowValues, fixed_rows, numbered
+from jaxflow.data.stages.select import Select, beside, only, repeats_rows
 from jaxflow.data.stages.shuffle import Shuffle
 from jaxflow.data.stages.slice import Slice
 
@@ -38,28 +28,11 @@ class SplitOrder(Shuffle):
 
 
 @pytree
-class Select(Reordering):
-    """Position i is the input's `rows[i]`: one part of a stratified split."""
-
-    rows: Array
-
+class StratifiedPart(Select):
     name = "split"
 
     def describe(self) -> str:
         return f"split({self.extent.length} rows, stratified)"
-
-    @cached_property
-    def extent(self) -> Extent:
-        return Extent.of(
-            [self.parent.extent], self.rows.shape[0], self.rows.shape[0], prefers_sequential=False
-        )
-
-    @property
-    def dependencies(self) -> Dependencies:
-        return Dependencies("select", choice=self.rows)
-
-    def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
-        return self.parent.locate(engine, key, engine.take(self.rows, indices).astype(indices.dtype))
 
 
 def split(
@@ -67,58 +40,73 @@ def split(
     settings: Settings,
     fractions: Sequence[float],
     seed: Seed,
-    stratify: Callable[..., Element] | None,
+    stratify: RowValues | None,
+    groups: RowValues | None,
 ) -> list[Stage]:
     shares = np.asarray(fractions, np.float64)
     if shares.ndim != 1 or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
         raise ArgumentError(
             f"split() takes fractions that add up to 1, such as [0.8, 0.2], not {fractions!r}."
         )
-    if stage.randomness.random:
-        raise ArgumentError(
-            "split() comes after a stage that changes between epochs, so rows would move between the parts.\n"
-            "    split first, then shuffle or augment each part"
-        )
-    if isinstance(stage, Repeat) and stage.count != 1:
-        raise ArgumentError(
-            "split() comes after repeat(), so a row would be in several parts.\n    split first"
-        )
-    stage = resolved(stage, settings)
-    if not stage.extent.indexable:
-        raise UsageError(
-            f"split() needs random access, which {stage.describe()} does not give.\n    add .cache() first"
-        )
+    stage = divisible(stage, settings, "split", groups)
     if stage.extent.length == 0:
         return [stage] * len(shares)
     order = SplitOrder(stage, Draw.of(seed), False)
-    ends = [round(share * stage.extent.length) for share in itertools.accumulate(shares[:-1].tolist())]
-    spans = list(itertools.pairwise([0, *ends, stage.extent.length]))
-    if stratify is None:
-        return [Slice(order, range(*span)) for span in spans]
-    function = UserFunction.add(stratify, "split", stage, as_element, eager=settings.eager)
-    with jax.core.eval_context():
-        labels = join(list(blocks(Map(stage, function), settings, run_key(0, 0))))
-        rows = permute(
-            HostEngine(), order.draw.own_key(order.name), np.arange(stage.extent.length), stage.extent.length
+    sizes = part_sizes(shares.tolist(), stage.extent.length)
+    if stratify is None and groups is None:
+        return [
+            Slice(order, range(*span)) for span in itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        ]
+    key, classes = own_key(order.draw, "split"), classes_of(stage, settings, stratify, "split")
+    if groups is not None:
+        parts = parts_by_group(stage, settings, key, classes, groups, shares, "split")
+        return [only(stage, rows) for rows in rows_of_each(parts, len(shares))]
+    parts = allot_rows(classes[shuffled_range(key, len(classes))], sizes)
+    chosen = rows_of_each(parts, len(shares))
+    return [StratifiedPart(order, beside(stage, rows.astype(np.int32))) for rows in chosen]
+
+
+def divisible(stage: Stage, settings: Settings, method: str, groups: RowValues | None) -> Stage:
+    """`stage` with random access, provided that no row could end up in two parts."""
+    if groups is None and repeats_rows(stage):
+        raise ArgumentError(
+            f"{method}() comes after ds[indices] that repeat a row, so that row could be in several parts.\n"
+            f"    call {method}() first, or keep the copies together with groups=indices"
         )
-        parts = _allot(_classes(labels)[rows], [stop - start for start, stop in spans])
-        chosen = [np.flatnonzero(parts == part).astype(np.int32) for part in range(len(shares))]
-        return [Select(order, each if stage.traits.host_reason else jax.device_put(each)) for each in chosen]
+    return fixed_rows(stage, settings, method)
 
 
-def _classes(labels: Block) -> np.ndarray:
-    """A number for each distinct label, which may be text, a vector or several fields."""
-    columns = [dense(column, "split()'s stratify") for column in jax.tree.leaves(labels)]
-    codes = [np.unique(column, return_inverse=True)[1].reshape(len(column), -1) for column in columns]
-    return np.unique(np.concatenate(codes, axis=1), axis=0, return_inverse=True)[1].reshape(-1)
+def own_key(draw: Draw, method: str) -> Key:
+    if is_traced(draw):
+        raise UsageError(f"{method}() chooses its rows now, so its seed cannot be traced.")
+    return draw.own_key(method)
 
 
-def _allot(classes: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """A part for each row, such that the parts have these sizes and each class is spread in proportion."""
-    parts, left = np.zeros(len(classes), int), np.argsort(classes, kind="stable")
-    for part, size in enumerate(sizes):
-        # Evenly spaced picks from rows sorted by class take each class's share, to within one row.
-        marks = (np.arange(len(left) + 1) * size + len(left) // 2) // max(len(left), 1)
-        picked = np.diff(marks) > 0
-        parts[left[picked]], left = part, left[~picked]
-    return parts
+def classes_of(stage: Stage, settings: Settings, stratify: RowValues | None, method: str) -> np.ndarray:
+    if stratify is None:
+        return np.zeros(stage.extent.length, int)
+    return numbered(stage, settings, stratify, method, "stratify")
+
+
+def parts_by_group(
+    stage: Stage,
+    settings: Settings,
+    key: Key,
+    classes: np.ndarray,
+    groups: RowValues,
+    shares: np.ndarray,
+    method: str,
+) -> np.ndarray:
+    """A part for each row. Every part whose share is not 0 gets a group."""
+    numbers, wanted = numbered(stage, settings, groups, method, "groups"), np.flatnonzero(shares)
+    if (count := numbers.max() + 1) < len(wanted):
+        raise ArgumentError(
+            f"{method}() cannot make {len(wanted)} parts out of {count} group{'s' * int(count > 1)}, "
+            "since a group is never divided."
+        )
+    return wanted[allot_groups(key, classes, numbers, shares[wanted].tolist())]
+
+
+def rows_of_each(parts: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each of `count` parts, its rows in ascending order."""
+    return np.split(np.argsort(parts, kind="stable"), np.cumsum(np.bincount(parts, minlength=count))[:-1])
