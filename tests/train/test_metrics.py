@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import special
 from sklearn import metrics as sk
 
 import jaxflow as jf
@@ -20,6 +21,8 @@ TAGS = rng.integers(0, 2, (N, 5))
 VALUES = (rng.normal(size=(N, 3)) * [1, 5, 20] + [0, 3, -40]).astype("f4")
 FITTED = (VALUES + rng.normal(size=(N, 3))).astype("f4")
 WEIGHT = rng.uniform(0.1, 2, N).astype("f4")
+VOID = np.where(rng.random(N) < 0.2, 255, LABELS).astype(np.uint8)
+CHANCES = special.softmax(SCORES.astype(float), 1)
 
 
 def measure(metric, outputs, targets, weight=None):
@@ -33,6 +36,15 @@ def oracle(function, *arguments, **options):
 def per_class(kind, function, average):
     options = {"average": average, "zero_division": 0, "labels": None if average else range(5)}
     return kind(num_classes=5, average=average), SCORES, LABELS, oracle(function, LABELS, CHOSEN, **options)
+
+
+def jaccard(targets, ignore=None, **options):
+    rows = targets != ignore
+    return lambda weight: sk.jaccard_score(targets[rows], CHOSEN[rows], sample_weight=weight[rows], **options)
+
+
+def perplexity(*arguments, **options):
+    return lambda weight: np.exp(sk.log_loss(*arguments, sample_weight=weight, **options))
 
 
 CASES = [
@@ -51,6 +63,14 @@ CASES = [
     per_class(M.Recall, sk.recall_score, None),
     per_class(M.F1Score, sk.f1_score, "macro"),
     per_class(M.F1Score, sk.f1_score, "micro"),
+    (M.MeanIoU(5), SCORES, LABELS, jaccard(LABELS, average="macro")),
+    (M.MeanIoU(5, 255), SCORES, VOID, jaccard(VOID, 255, average="macro")),
+    (M.MeanIoU(5, 0), SCORES, np.eye(5)[LABELS], jaccard(LABELS, 0, labels=[1, 2, 3], average="macro")),
+    (M.MeanIoU(5, 1, average="micro"), SCORES, LABELS, jaccard(LABELS, 1, labels=[0, 2, 3], average="micro")),
+    (M.MeanIoU(2), LOGIT[:, None], YES, oracle(sk.jaccard_score, YES, LOGIT > 0, average="macro")),
+    (M.Perplexity(), SCORES, LABELS, perplexity(LABELS, CHANCES, labels=range(5))),
+    (M.Perplexity(from_logits=False), CHANCES, LABELS, perplexity(LABELS, CHANCES, labels=range(5))),
+    (M.Perplexity(), LOGIT, YES, perplexity(YES, special.expit(LOGIT.astype(float)))),
     (M.AUC(), LOGIT.round(1), YES, oracle(sk.roc_auc_score, YES, LOGIT.round(1))),
     (M.MeanAbsoluteError(), FITTED, VALUES, oracle(sk.mean_absolute_error, VALUES, FITTED)),
     (M.RootMeanSquaredError(), LOGIT[:, None], YES, oracle(sk.root_mean_squared_error, YES, LOGIT)),
@@ -103,6 +123,25 @@ def test_counts_stay_exact_past_float32():
     state = jax.lax.fori_loop(0, steps, lambda _, s: metric.merge(s, once), metric.init())
     state = jax.jit(metric.update)(state, logits, labels)
     assert metric.result(state).tolist() == [[0, 501 * (steps + 1)], [0, 500 * (steps + 1)]]
+
+
+def test_iou_of_images_stays_exact_past_float32():
+    metric, steps = M.MeanIoU(5, ignore=0, average=None), 2**20 + 1
+    once = jax.jit(metric.update)(metric.init(), SCORES.reshape(3, 10, 10, 5), LABELS.reshape(3, 10, 10))
+    state = jax.lax.fori_loop(0, steps, lambda _, s: metric.merge(s, once), metric.init())
+    state = jax.jit(metric.update)(state, SCORES[:50], LABELS[:50])
+    expected = jaccard(LABELS, 0, labels=range(1, 5), average=None, zero_division=0)(
+        steps + (np.arange(N) < 50)
+    )
+    np.testing.assert_allclose(metric.result(state), [np.nan, *expected], rtol=1e-14)
+
+
+def test_perplexity_of_narrow_floats_and_of_impossible_tokens():
+    narrow = jnp.asarray(SCORES, jnp.bfloat16).at[:, 4].set(-np.inf)
+    expected = perplexity(LABELS, special.softmax(np.asarray(narrow, float), 1), labels=range(5))(None)
+    assert measure(M.Perplexity(), narrow, LABELS) == pytest.approx(expected, rel=1e-6)
+    assert measure(M.Perplexity(), narrow, np.full(N, 4)) == np.inf
+    assert measure(M.Perplexity(), np.array([[0, 1e4]]), np.array([0])) == np.inf
 
 
 def test_sums_keep_small_amounts_and_infinities():
@@ -176,6 +215,9 @@ def test_auc_of_probabilities_and_of_two_scores():
         (M.TopKAccuracy(), np.zeros((2, 10)), np.array([-100, 1]), "label -100,"),
         (M.Accuracy(), np.zeros((2, 10)), np.array([0.5, 1]), "label 0.5,"),
         (M.Accuracy(), np.zeros((2, 10)), np.array([np.nan, 1]), "NaN"),
+        (M.Perplexity(), np.zeros((2, 10)), np.array([-100, 1]), "label -100,"),
+        (M.MeanIoU(3, ignore=255), np.zeros((2, 3)), np.array([255, 254]), "label 254,"),
+        (M.MeanIoU(3), np.zeros((2, 4)), np.ones(2), r"MeanIoU\(num_classes=4\)"),
         (M.AUC(), np.zeros(2), np.array([0, 2]), "label 2,"),
         (M.Accuracy(), np.zeros((2, 3)), np.ones((2, 3)), "threshold=0.0"),
         (M.Accuracy(), np.zeros((2, 3)), np.ones(3), r"need targets of shape \(2,\)"),

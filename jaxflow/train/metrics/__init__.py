@@ -12,11 +12,13 @@ from jaxflow.train.metrics.classification import (
     ConfusionMatrix,
     ErrorRate,
     F1Score,
+    MeanIoU,
     Precision,
     Recall,
     TopKAccuracy,
 )
 from jaxflow.train.metrics.metric import Mean, Metric
+from jaxflow.train.metrics.perplexity import Perplexity
 from jaxflow.train.metrics.regression import MeanAbsoluteError, R2Score, RootMeanSquaredError
 
 __all__ = [
@@ -27,7 +29,9 @@ __all__ = [
     "F1Score",
     "Mean",
     "MeanAbsoluteError",
+    "MeanIoU",
     "Metric",
+    "Perplexity",
     "Precision",
     "R2Score",
     "Recall",

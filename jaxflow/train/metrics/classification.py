@@ -117,7 +117,7 @@ class _PerClass(ClassMetric):
             )
 
     @abc.abstractmethod
-    def _divisor(self, predicted: Array, actual: Array) -> Array: ...
+    def _divisor(self, hits: Array, predicted: Array, actual: Array) -> Array: ...
 
     def _shape(self) -> tuple[int, ...]:
         return (3, self.num_classes)
@@ -133,7 +133,7 @@ class _PerClass(ClassMetric):
 
     def _figure(self, counts: Array) -> Figure:
         hits, predicted, actual = counts
-        divisor = self._divisor(predicted, actual)
+        divisor = self._divisor(hits, predicted, actual)
         if self.average == "micro":
             return ratio(hits.sum(), divisor.sum())
         xp = namespace(counts)
@@ -155,7 +155,7 @@ class Precision(_PerClass):
     "micro" pools their counts, and `None` gives one figure a class. `threshold` is as in `Accuracy`.
     """
 
-    def _divisor(self, predicted: Array, actual: Array) -> Array:
+    def _divisor(self, hits: Array, predicted: Array, actual: Array) -> Array:
         return predicted
 
 
@@ -163,7 +163,7 @@ class Precision(_PerClass):
 class Recall(_PerClass):
     """The share of a class's examples that are found. It takes the arguments of `Precision`."""
 
-    def _divisor(self, predicted: Array, actual: Array) -> Array:
+    def _divisor(self, hits: Array, predicted: Array, actual: Array) -> Array:
         return actual
 
 
@@ -171,5 +171,36 @@ class Recall(_PerClass):
 class F1Score(_PerClass):
     """The harmonic mean of a class's precision and recall. It takes the arguments of `Precision`."""
 
-    def _divisor(self, predicted: Array, actual: Array) -> Array:
+    def _divisor(self, hits: Array, predicted: Array, actual: Array) -> Array:
         return (predicted + actual) / 2
+
+
+@dataclass(frozen=True)
+class MeanIoU(_PerClass):
+    """For each class, the pixels labelled and predicted as it over those labelled or predicted as it; then the mean.
+
+    That is scikit-learn's Jaccard score, over the classes that occur or are predicted. Outputs have a last
+    axis of classes. Pixels labelled `ignore`, such as 255, do not count; if that is a class, it is left out of
+    the mean too. `average` and `threshold` are as in `Precision`.
+
+    >>> metric, scores = jf.metrics.MeanIoU(2, ignore=255), jnp.eye(2)[jnp.array([0, 0, 1, 1])]
+    >>> float(metric.result(metric.update(metric.init(), scores, jnp.array([0, 1, 1, 255]))))
+    0.5
+    """
+
+    num_classes: int = field()
+    ignore: int | None = None
+    average: str | None = field(default="macro", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ignore is not None:
+            integer(self.ignore, "ignore")
+
+    def _divisor(self, hits: Array, predicted: Array, actual: Array) -> Array:
+        return predicted + actual - hits
+
+    def _figure(self, counts: Array) -> Figure:
+        is_ignored, xp = np.arange(self.num_classes) == self.ignore, namespace(counts)
+        figure = super()._figure(counts * ~is_ignored[None])
+        return xp.where(is_ignored, xp.nan, figure) if self.average is None else figure

@@ -93,7 +93,7 @@ class ClassMetric(Metric):
         """The counts, which are all NaN if an output was, or if a traced state has a bad label."""
         counts = sums.value(state.total)
         if isinstance(counts, jax.core.Tracer):
-            return jnp.where(state.bad_label == _NO_LABEL, counts + 0 * counts.sum(), jnp.nan)
+            return jnp.where((state.bad_label != _NO_LABEL) | jnp.isnan(counts).any(), jnp.nan, counts)
         name, label = type(self).__name__, float(np.asarray(state.bad_label))
         if label == _UNREADABLE:
             raise DataError(
@@ -106,7 +106,7 @@ class ClassMetric(Metric):
                 "are whole numbers from 0 to n - 1; with one score, 0 or 1. To skip rows, give them weight 0, "
                 "or give the Trainer check_labels=False."
             )
-        return counts + 0 * counts.sum()
+        return np.where(np.isnan(counts).any(), np.nan, counts)
 
     def _examples(self, outputs: jax.Array, targets: jax.Array, weight: Weight) -> Examples:
         one_score = outputs.ndim < 2 or outputs.shape[-1] == 1
@@ -129,6 +129,8 @@ class ClassMetric(Metric):
             )
         scores = outputs.reshape(shape) if binary else outputs
         weight = self._spread(weight, shape)
+        if (ignore := getattr(self, "ignore", None)) is not None:
+            weight = jnp.where((given if given.ndim else labels) == ignore, 0, weight)
         if self._skips_bad_labels and jnp.issubdtype(targets.dtype, jnp.integer):
             weight = jnp.where(valid, weight, 0)
         broken = jnp.isnan(scores) if binary else jnp.isnan(scores).any(-1)
