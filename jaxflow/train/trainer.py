@@ -41,6 +41,8 @@ class Trainer:
         ema: The decay, such as 0.999, of an average of the weights, which validation then uses.
         check_labels: Whether a label outside the classes is an error. Give False if the loss masks such
             labels itself; the metrics of classes then skip them.
+        microbatches: Take each batch in so many parts, one after another, to save memory. Row `i` goes to
+            part `i % microbatches`. There is still one update, and it is the whole batch's.
 
     >>> model = jf.Model(lambda w, x: w * x, jnp.float32(0))
     >>> trainer = jf.Trainer(optax.sgd(0.1), optax.squared_error)
@@ -59,8 +61,9 @@ class Trainer:
         objective: Objective | None = None,
         ema: float | None = None,
         check_labels: bool = True,
+        microbatches: int = 1,
     ) -> None:
-        self._steps = TrainerSteps(optimizer, loss, metrics, objective, ema, check_labels)
+        self._steps = TrainerSteps(optimizer, loss, metrics, objective, ema, check_labels, microbatches)
 
     def fit(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 
 from jaxflow.train.aliases import PyTree, Shapes
 
@@ -26,3 +27,8 @@ def parts_of(tree: PyTree) -> dict[str | int, PyTree]:
 
 def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def widened(leaf: jax.Array) -> jax.Array:
+    """`leaf` in at least float32, in which a long sum or an average does not stall."""
+    return leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32))

@@ -145,6 +145,16 @@ def test_weights_and_counted_classes_gather_nothing(source):
     assert program.waits() == [] and program.collectives() == ["all-reduce"] * 5
 
 
+def test_microbatches_have_a_known_count_and_gather_nothing(source):
+    data = source.shuffle().batch(256).map(lambda x, y: (x / 255, y, y > 0))
+    whole, parts = (
+        Program(classifier(microbatches=count).lower(mlp, data, mesh=mesh_of(8)).compile())
+        for count in (1, 4)
+    )
+    assert set(parts.counts()) == {16, 4} and parts.waits() == []
+    assert set(parts.collectives()) == {"all-reduce"}
+
+
 def test_evaluate_on_eight_devices(source):
     program, inputs = steps_of(classifier()).testing, steps.test_inputs(mlp())
     placement, hooks = Placement(mesh_of(8), ()), Hooks((), None)

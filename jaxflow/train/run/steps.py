@@ -1,5 +1,6 @@
 """What a `Trainer` computes, as pure functions of a state and a batch."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, strong
 from jaxflow.core.errors import ArgumentError, UsageError
 from jaxflow.core.keys import Seed, fold, jax_key, seed_words
 from jaxflow.data.saved.identity import program_identity
 from jaxflow.train.aliases import Array, Batch, Json, Metrics, Params, PyTree, State
 from jaxflow.train.metrics.labels import skipping_bad_labels
-from jaxflow.train.model.gradient import Gradient, LossOfModel, differentiate
+from jaxflow.train.model.gradient import Gradient, differentiate
+from jaxflow.train.model.microbatches import Microbatches
 from jaxflow.train.model.model import Model
 from jaxflow.train.model.optimizer import Optimizer
 from jaxflow.train.model.scorer import Scored, Scorer
@@ -22,9 +25,9 @@ from jaxflow.train.run.program import step_program
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.gaps import hides_nan, without_gaps
 from jaxflow.train.scoring.losses import class_weight_table
-from jaxflow.train.scoring.totals import Scores, add_scores
+from jaxflow.train.scoring.totals import Scores, add_scores, total_loss
 from jaxflow.train.state import Run, TrainState
-from jaxflow.train.trees import parts_of
+from jaxflow.train.trees import parts_of, widened
 
 
 class TestInputs(NamedTuple):
@@ -39,7 +42,14 @@ class TrainerSteps:
     """The steps that the arguments of a `Trainer` define, and their compiled programs."""
 
     def __init__(
-        self, optimizer: Any, loss: PyTree, metrics: Any, objective: Any, ema: Array, check_labels: bool
+        self,
+        optimizer: Any,
+        loss: PyTree,
+        metrics: Any,
+        objective: Any,
+        ema: Array,
+        check_labels: bool,
+        microbatches: int,
     ) -> None:
         self._optimizer, self._objective, self._ema = Optimizer(optimizer), objective, ema
         functions = [objective] if loss is None else list(parts_of(loss).values()) or [loss]
@@ -48,6 +58,7 @@ class TrainerSteps:
             name: each if check_labels else skipping_bad_labels(each)
             for name, each in (metrics or {}).items()
         }
+        self._parts = Microbatches(integer(microbatches, "microbatches", 1), self.metrics)
         self._training_scorer = Scorer(loss, objective, self.metrics, check_labels, training=True)
         self._testing_scorer = Scorer(loss, objective, self.metrics, check_labels, training=False)
         self.training = step_program(self.train, self.metrics, functions + self._optimizer.user_functions())
@@ -69,21 +80,29 @@ class TrainerSteps:
                 epoch=jax.device_put(np.int32(0)),
                 seed=jnp.asarray(words) if is_traced(seed) else jax.device_put(np.array(words)),
                 lr_scale=jax.device_put(np.float32(1)),
-                ema=jax.tree.map(_widened, model.params) if averages else None,
+                ema=jax.tree.map(widened, model.params) if averages else None,
             )
 
-    def _loss_of(self, batch: Batch, step: Array, seed: Array, table: Array) -> LossOfModel:
-        key = jax_key(fold((seed[0], seed[1]), "train", step))
+    def _loss(
+        self, model: Model, batch: Batch, key: jax.Array, step: Array, table: Array
+    ) -> tuple[Array, Scored]:
+        scored = self._scored(self._training_scorer, model, batch, key, step, table)
+        return total_loss(scored.scores.losses), scored
 
-        def loss(model: Model) -> tuple[Array, Scored]:
-            scored = self._training_scorer(model, batch, key, step, table)
-            return sum(part.mean for part in scored.scores.losses.values()), scored
-
-        return loss
+    def _scored(
+        self, scorer: Scorer, model: Model, batch: Batch, key: jax.Array, step: Array, table: Array = None
+    ) -> Scored:
+        score = functools.partial(scorer, step=step, classes=table)
+        if self._parts.count == 1:
+            return score(model, batch, key)
+        return self._parts.scored(score, model, batch, key, scorer.training)
 
     def differentiate(self, model: Model, batch: Batch, step: Array, seed: Array, table: Array) -> Gradient:
-        batch = without_gaps(batch, has_targets=self._objective is None)
-        return differentiate(self._loss_of(batch, step, seed, table), model)
+        batch, key = without_gaps(batch, has_targets=self._objective is None), _key(seed, "train", step)
+        if self._parts.count == 1:
+            return differentiate(lambda model: self._loss(model, batch, key, step, table), model)
+        score = functools.partial(self._training_scorer, step=step, classes=table)
+        return self._parts.gradient(score, model, batch, key)
 
     def train(self, state: TrainState, batch: Batch, index: Array, table: Array) -> tuple[TrainState, Scores]:
         """One update. `table` has the class weights, or is None."""
@@ -104,8 +123,8 @@ class TrainerSteps:
 
     def test(self, nothing: State, batch: Batch, index: Array, inputs: TestInputs) -> tuple[State, Scores]:
         model, step, seed = inputs
-        key = jax_key(fold((seed[0], seed[1]), "test", index))
-        return nothing, self._testing_scorer(model, batch, key, step).scores
+        scored = self._scored(self._testing_scorer, model, batch, _key(seed, "test", index), step)
+        return nothing, scored.scores._replace(hid_nan=None)
 
     def class_weights(self, class_weight: object) -> np.ndarray | None:
         if class_weight is not None and self._objective is not None:
@@ -121,7 +140,8 @@ class TrainerSteps:
 
         def score(model: Model, batch: Batch, step: Array) -> PyTree:
             with sums.in_float32():
-                value, scored = self._loss_of(batch, step, np.zeros(2, np.uint32), None)(model)
+                key = _key(np.zeros(2, np.uint32), "train", step)
+                value, scored = self._loss(model, batch, key, step, None)
                 return value, scored.model.state, add_scores(None, scored.scores, self.metrics)
 
         leaves, structure = jax.tree.flatten((state, batch))
@@ -135,7 +155,12 @@ class TrainerSteps:
         weights = None if table is None else table.astype(np.float32).tolist()
         return {
             "optimizer": {"ema": self._ema and float(self._ema), "program": optimizer},
-            "step": {"metrics": sorted(self.metrics), "class_weight": weights, "program": step},
+            "step": {
+                "metrics": sorted(self.metrics),
+                "class_weight": weights,
+                "microbatches": self._parts.count,
+                "program": step,
+            },
         }
 
 
@@ -147,9 +172,8 @@ def test_inputs(model: Model | TrainState, seed: Seed = 0) -> TestInputs:
     return TestInputs(model, np.int32(0), words)
 
 
-def _widened(param: jax.Array) -> jax.Array:
-    """`param` in at least float32, in which an average does not stall."""
-    return param.astype(jnp.promote_types(param.dtype, jnp.float32))
+def _key(seed: Array, purpose: str, number: Array) -> jax.Array:
+    return jax_key(fold((seed[0], seed[1]), purpose, number))
 
 
 def check_model(model: PyTree) -> None:

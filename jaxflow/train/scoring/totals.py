@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +29,21 @@ class Share(NamedTuple):
         return self.total / jnp.where(self.weight == 0, 1, self.weight)
 
 
+class Measured(NamedTuple):
+    """A metric's state for one batch alone, to be merged into the total."""
+
+    state: State
+
+
+Compared: TypeAlias = tuple[Outputs, Targets, Weight]  # what a metric's `update` is given
+
+
 class Scores(NamedTuple):
     """What one step found. The loss is the sum of the means of `losses`."""
 
     losses: dict[str, Share]
     logs: dict[str, Share]
-    metric_inputs: dict[str, tuple[Outputs, Targets, Weight]]
+    metric_inputs: dict[str, Compared | list[Compared] | Measured]  # the last two for a batch in parts
     bad_label: Array = None
     hid_nan: Array = None  # whether a weight of 0 kept a NaN out of a finite loss; None without weights
     gradients: Params = None  # what the optimiser was given; read only at the steps that log their norm
@@ -104,6 +113,10 @@ def log_shares(logs: object, batch: Batch, guesses: RowGuesses, source: str) -> 
     return shares
 
 
+def total_loss(losses: dict[str, Share]) -> Array:
+    return sum(part.mean for part in losses.values())
+
+
 def empty_totals(scores: Scores, metrics: Metrics) -> Totals:
     """The totals before any step, for scores with these names."""
     zero = np.zeros((2, 2), sums.dtype())
@@ -127,8 +140,12 @@ def add_scores(totals: Totals | None, scores: Scores, metrics: Metrics) -> Total
         return {name: sums.add(before[name], jnp.stack(shares[name])) for name in before}
 
     def update(name: str) -> State:
-        before = totals.metrics[name]
-        after = metrics[name].update(before, *scores.metric_inputs[name])
+        before, given = totals.metrics[name], scores.metric_inputs[name]
+        if isinstance(given, Measured):
+            return metrics[name].merge(before, given.state)
+        after = before
+        for inputs in given if isinstance(given, list) else [given]:
+            after = metrics[name].update(after, *inputs)
         if jax.tree.structure(before) != jax.tree.structure(after):
             raise UsageError(f"The metric {name!r} must return from update() a state like that of init().")
         return after
