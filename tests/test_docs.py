@@ -20,6 +20,12 @@ from jaxflow.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PRETRAINED = (
+    "gpt2.py",
+    "lora.py",
+    "resnet.py",
+)  # tests/pretrained runs these, where their weights can be had
+SCRIPTS = [each for each in sorted((ROOT / "examples").glob("[!_]*.py")) if each.name not in PRETRAINED]
 MODULES = [
     found.name for found in pkgutil.walk_packages(jf.__path__, "jaxflow.") if "__main__" not in found.name
 ]
@@ -87,9 +93,7 @@ def test_docstring_examples_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "script", sorted((ROOT / "examples").glob("[!_]*.py")), ids=lambda script: script.name
-)
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.name)
 def test_an_example_runs(script, tmp_path):
     if not can_run(script.read_text()):
         pytest.skip("Flax NNX does not import on this JAX")

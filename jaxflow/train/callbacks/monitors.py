@@ -12,7 +12,8 @@ from jaxflow.core.files import PathLike
 from jaxflow.core.meshes import no_mesh
 from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.processes import whole
-from jaxflow.core.storage import load_arrays, require_storable, save_arrays
+from jaxflow.core.storage import load_arrays, save_arrays
+from jaxflow.core.tensor_files import require_storable
 from jaxflow.train.aliases import Array, Logs, PyTree, Ranks, State
 from jaxflow.train.checkpoint.best import check_monitored, direction
 from jaxflow.train.checkpoint.leaves import by_name, named_leaves, placed_like, signature_of, with_weights

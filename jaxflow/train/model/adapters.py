@@ -16,7 +16,18 @@ import jax.numpy as jnp
 
 from jaxflow.core.errors import UsageError
 from jaxflow.core.extras import import_extra
-from jaxflow.train.aliases import Applied, Array, Batch, Module, Outputs, Params, PyTree, State, TreeDef
+from jaxflow.train.aliases import (
+    Applied,
+    Array,
+    Batch,
+    KeyPath,
+    Module,
+    Outputs,
+    Params,
+    PyTree,
+    State,
+    TreeDef,
+)
 from jaxflow.train.trees import nodes_of
 
 Call = Callable[..., Outputs] | None
@@ -104,6 +115,8 @@ class _NNX:
     call: Call
     classes: tuple[type, ...]
 
+    boxes_arrays = True  # each is the `value` of a variable, which its name leaves out
+
     def __call__(self, params: Params, state: State, x: Batch, *, key: Array, training: bool) -> Applied:
         nnx = import_extra("flax.nnx", "flax")
         stream_key, key = jax.random.split(key)
@@ -134,6 +147,8 @@ class _NNX:
 class _Linen:
     module: Module = field(hash=False)
     call: Call
+
+    boxes_arrays = True  # as `with_partitioning` does
 
     def __call__(self, params: Params, state: State, x: Batch, *, key: Array, training: bool) -> Applied:
         # Linen draws from "params" for any stream that it was not given.
@@ -259,6 +274,19 @@ class _Equinox:
             nodes += node.children()
         classes = (data[0] for node in nodes if (data := node.node_data()))
         return [self.call, *self.static, *_methods(classes)]
+
+    def state_paths(self, params: Params, state: State) -> list[KeyPath]:
+        """For each leaf of `state`, its place in the module. An `eqx.nn.State` alone would only number them."""
+        index = import_extra("equinox", "equinox").nn.StateIndex
+        structure = jax.tree.structure(state)
+        numbered = structure.unflatten(range(structure.num_leaves))
+        paths = {number: path[1:] for path, number in jax.tree.leaves_with_path(numbered)}
+        module = self._module(params, state)
+        for place, node in jax.tree.leaves_with_path(module, is_leaf=lambda node: isinstance(node, index)):
+            if isinstance(node, index):
+                held = jax.tree.leaves_with_path(numbered["state"].get(node))
+                paths |= {number: place + path for path, number in held}
+        return list(paths.values())
 
     def _module(self, params: Params, state: State) -> Module:
         static = self.structure.unflatten(self.static)

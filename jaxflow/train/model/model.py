@@ -6,12 +6,16 @@ from typing import Any
 
 import jax
 
+from jaxflow.core.arguments import integer
 from jaxflow.core.errors import UsageError
+from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Seed
+from jaxflow.core.paths import Paths, StorageOptions, locate
 from jaxflow.train.aliases import Applied, Array, Batch, Data, Module, Outputs, Params, PyTree, State
 from jaxflow.train.axes import on_either_axes
 from jaxflow.train.hooks import Callback
-from jaxflow.train.model import adapters
+from jaxflow.train.model import adapters, weights
+from jaxflow.train.model.names import array_names
 from jaxflow.train.model.staleness import inference
 from jaxflow.train.predict import predict
 
@@ -155,6 +159,48 @@ class Model:
         the number of batches, and `seed` is that of the dataset's random stages.
         """
         return predict(inference(self), self, data, batch_size, steps, seed, callbacks)
+
+    def load_weights(
+        self,
+        path: Paths,
+        *,
+        rename: weights.Rename | None = None,
+        strict: bool = True,
+        storage_options: StorageOptions = None,
+    ) -> "Model":
+        """A copy of the model with the weights of a safetensors file, each in the dtype and sharding of its own.
+
+        Args:
+            path: A path or URL of a file, of a Hugging Face folder or of its index, or a glob of files.
+            rename: `rename(name, array)` gets each of the file's tensors, and returns the model's
+                `(name, array)`, a dict of several, or None to leave it out.
+            strict: With False, arrays that the file lacks keep their values, and tensors that the model lacks
+                are ignored. A wrong shape is always an error.
+            storage_options: For fsspec, if `path` is a URL.
+
+        >>> jf.Model(jnp.dot, {"w": jnp.ones((2, 3))}).save_weights("dense.safetensors")
+        >>> model = jf.Model(jnp.dot, {"kernel": jnp.zeros((3, 2))})
+        >>> model = model.load_weights("dense.safetensors", rename=lambda name, array: ("kernel", array.T))
+        >>> float(model.params["kernel"].sum())
+        6.0
+        """
+        leaves = weights.load(self._named_arrays(), path, rename, strict, storage_options)
+        return jax.tree.structure(self).unflatten(leaves)
+
+    def save_weights(
+        self, path: PathLike, *, max_shard_bytes: int = 5 * 10**9, storage_options: StorageOptions = None
+    ) -> None:
+        """Write the parameters and the state as plain safetensors, under dotted names such as `layers.0.bias`.
+
+        A `path` that ends in `.safetensors` is one file. Any other is a folder as Hugging Face lays it out,
+        with files of at most `max_shard_bytes`. If the model spans processes, all must call this.
+        """
+        most = integer(max_shard_bytes, "max_shard_bytes", 1)
+        weights.save(self._named_arrays(), locate(path, storage_options), most)
+
+    def _named_arrays(self) -> dict[str, Array]:
+        names = array_names(self._forward, self._params, self._state)
+        return dict(zip(names, jax.tree.leaves(self), strict=True))
 
     def _user_functions(self) -> list[object]:
         """The code that a call runs, and so the way to the variables that it reads."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow.core.errors import StateError
 from jaxflow.core.processes import Processes
-from jaxflow.core.storage import require_storable
+from jaxflow.core.tensor_files import require_storable
 from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
 from jaxflow.train.checkpoint.backend import Snapshot, Wanted

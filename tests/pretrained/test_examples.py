@@ -1,0 +1,61 @@
+"""The examples that load real weights, against outputs that make_references.py stored from PyTorch."""
+
+import sys
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import jaxflow as jf
+from examples import gpt2, resnet
+from tests.pretrained import make_references
+from tests.pretrained.hub import require_weights
+
+pytestmark = pytest.mark.slow
+
+REFERENCES = load_file(make_references.PATH)
+
+
+def test_resnet_matches_timm_in_both_modes_and_takes_a_new_head():
+    require_weights(resnet.REPOSITORY)
+    model, images = resnet.pretrained(), make_references.images()
+    logits, trained = jax.jit(lambda model, x: model.apply(x, key=jax.random.key(0), training=True))(
+        model, images
+    )
+    found = {"logits": model.predict(images), "training_logits": logits, **trained.state}
+    for name, expected in REFERENCES.items():
+        if name.startswith("resnet."):
+            np.testing.assert_allclose(found[name.removeprefix("resnet.")], expected, rtol=0, atol=1e-4)
+    headed = resnet.pretrained(classes=10).params
+    assert headed["fc.weight"].shape == (10, 512)
+    np.testing.assert_array_equal(headed["conv1.weight"], model.params["conv1.weight"])
+
+
+def test_gpt2_on_one_packed_row_matches_transformers_on_each_text():
+    require_weights(gpt2.REPOSITORY)
+    texts = [REFERENCES[f"gpt2.{n}.tokens"] for n in range(2)]
+    row = jf.Dataset.from_tensor_slices(jf.Ragged.from_list(texts)).pack(24).batch(1)[0]
+    with jax.numpy_rank_promotion("allow"):
+        logits = gpt2.pretrained(gpt2.download()).predict(row)[0, :, make_references.KEPT]
+    expected = np.concatenate([REFERENCES[f"gpt2.{n}.logits"] for n in range(2)])
+    # Logits pass 100, where PyTorch's own float32 is over 1e-4 from its float64.
+    np.testing.assert_allclose(logits[: len(expected)], expected, rtol=1e-5, atol=1e-4)
+
+
+def test_the_gpt2_script_continues_as_transformers_does(monkeypatch, capsys):
+    require_weights(gpt2.REPOSITORY)
+    monkeypatch.setattr(sys, "argv", ["gpt2.py", "--quick"])
+    with jax.numpy_rank_promotion("allow"):
+        gpt2.main()
+    assert capsys.readouterr().out == "The best way to learn a language is to learn a\n"
+
+
+def test_the_resnet_script_trains_and_saves(tmp_path, monkeypatch):
+    require_weights(resnet.REPOSITORY)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["resnet.py", "--quick"])
+    resnet.main()
+    saved, first = load_file("digits-resnet18.safetensors"), resnet.pretrained(classes=10)
+    assert np.isfinite(saved["fc.weight"]).all() and (saved["fc.weight"] != first.params["fc.weight"]).any()
+    assert (saved["bn1.running_mean"] != first.state["bn1.running_mean"]).any()
