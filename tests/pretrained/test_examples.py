@@ -48,7 +48,7 @@ def test_the_gpt2_script_continues_as_transformers_does(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpt2.py", "--quick"])
     with jax.numpy_rank_promotion("allow"):
         gpt2.main()
-    assert capsys.readouterr().out == "The best way to learn a language is to learn a\n"
+    assert capsys.readouterr().out == "The best way to learn a language is to learn it\n"
 
 
 def test_the_resnet_script_trains_and_saves(tmp_path, monkeypatch):
