@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,16 @@ class TracedFunction:
             for value, used, variable in zip(inputs, self.used, self.jaxpr.invars, strict=True)
         ]
         return run_anywhere(self.jaxpr, constants, given)
+
+    def needed_inputs(self, unused: Collection[int] = ()) -> set[int]:
+        """The inputs on which its effects depend, or its output leaves other than the `unused`."""
+        results = iter(self.jaxpr.outvars)
+        outputs = [next(results) if source is None else self.jaxpr.invars[source] for source in self.sources]
+        live = {id(variable) for leaf, variable in enumerate(outputs) if leaf not in unused}
+        for equation in reversed(self.jaxpr.eqns):
+            if equation.effects or live.intersection(map(id, equation.outvars)):
+                live.update(map(id, equation.invars))
+        return {number for number, variable in enumerate(self.jaxpr.invars) if id(variable) in live}
 
     def assemble(self, computed: Sequence[Any], inputs: Sequence[Any]) -> Any:
         """The output, from the computed leaves and the inputs that are passed on."""

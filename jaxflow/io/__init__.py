@@ -1,5 +1,6 @@
 """Readers and writers of files."""
 
+from jaxflow.io.crops import decode_random_crop
 from jaxflow.io.csv import read_csv
 from jaxflow.io.ctf import read_ctf
 from jaxflow.io.ctf_writer import write_ctf
@@ -21,6 +22,7 @@ __all__ = [
     "Stream",
     "class_names",
     "decode_image",
+    "decode_random_crop",
     "read_csv",
     "read_ctf",
     "read_idx",

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from jaxflow.core.errors import ArgumentError, FileError, MissingFileError
 from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.paths import File, Location, StorageOptions, in_parallel, locate
 from jaxflow.core.spec import Spec
+from jaxflow.data.dataset import Dataset
+from jaxflow.data.stages.decode import decoded
 from jaxflow.io.opening import warn
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
@@ -101,6 +103,14 @@ def labelled_files(
     by_url = {url: file for listing in remote.values() for url, file in listing.items()}
     column = FileColumn(paths) if directory.local else FetchedFiles([by_url[url] for url in paths])
     return column, ArrayColumn(np.repeat(np.arange(len(classes), dtype=np.int32), counts))
+
+
+def decoded_files(
+    files: tuple[Column, Column], decode: Callable[..., tuple[object, np.int32]], content: Spec
+) -> Dataset:
+    """`decode(file, label)`, which is `(content, label)`, for each file. Labels alone are read without it."""
+    rows = Dataset.from_tensor_slices(files)
+    return rows._then(decoded(rows._stage, decode, (content, Spec((), np.int32))))
 
 
 def _remote_files(folder: Location) -> dict[str, File]:

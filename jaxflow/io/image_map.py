@@ -19,7 +19,7 @@ from jaxflow.core.errors import BrokenFileError, FormatError, MissingFileError
 from jaxflow.core.files import PathLike, file_errors, file_stamp
 from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.folders import FileColumn
+from jaxflow.io.folders import FileColumn, decoded_files
 from jaxflow.io.images import ImageDecoder
 from jaxflow.io.opening import open_text
 
@@ -53,9 +53,8 @@ def read_image_map(
     decoder = ImageDecoder.of(channels, image_size, interpolation, crop_to_aspect_ratio)
     listing = locate(path, storage_options)
     locations, labels = map_entries(listing, num_classes, encoding)
-    rows = Dataset.from_tensor_slices((locations, ArrayColumn(np.array(labels, np.int32))))
     decode = functools.partial(_decode, decoder) if listing.local else _Beside(listing, decoder)
-    return rows.host_map(decode, element_spec=decoder.element_spec)
+    return decoded_files((locations, ArrayColumn(np.array(labels, np.int32))), decode, decoder.spec)
 
 
 def map_entries(

@@ -13,7 +13,7 @@ from jaxflow.core.paths import File, Location, Paths, StorageOptions, find_files
 from jaxflow.core.spec import Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.compression import is_compressed, unpacked_pieces
-from jaxflow.io.folders import labelled_files
+from jaxflow.io.folders import decoded_files, labelled_files
 from jaxflow.io.lines import Lines
 from jaxflow.io.opening import decoding_errors, open_text
 from jaxflow.io.shards import Decoder, Place, Shards, indexed_on_opening
@@ -54,9 +54,9 @@ def read_text_folder(
     `jf.io.class_names(directory)`. Files come sorted by class, so shuffle them for training.
     """
     folder = locate(directory, storage_options)
-    files = Dataset.from_tensor_slices(labelled_files(folder, [".txt"], class_names))
+    files = labelled_files(folder, [".txt"], class_names)
     read = functools.partial(_read_labelled if folder.local else _decode_labelled, encoding=encoding)
-    return files.host_map(read, element_spec=(Spec((), str), Spec((), np.int32)))
+    return decoded_files(files, read, Spec((), str))
 
 
 def _read_labelled(path: str, label: np.int32, *, encoding: str) -> tuple[str, np.int32]:

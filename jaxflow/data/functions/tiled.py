@@ -23,6 +23,7 @@ from jaxflow.core.blocks import (
 from jaxflow.core.device import default_device, host_device, narrow, on_default_device
 from jaxflow.core.errors import DataError
 from jaxflow.core.keys import Key, jax_key
+from jaxflow.core.lazy import blanks
 from jaxflow.core.meshes import no_mesh
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.sequences import Measured, lengths_of
@@ -30,6 +31,7 @@ from jaxflow.core.spec import RaggedSpec, Spec, field_name, spec_bytes, spec_of
 from jaxflow.data.functions.chain import Chain, Linked, Pending
 from jaxflow.data.functions.traced import UserFunction
 from jaxflow.data.protocol.stage import Stage, walk
+from jaxflow.data.protocol.unused import Leaves
 
 # Blocks go through in tiles of one size, so that a function is compiled once for each shape
 # and an element's bits do not depend on the size of the block it came in.
@@ -39,8 +41,13 @@ _TILE_ROWS = 2048
 _TILE_ROWS_WITH_EFFECTS = 4
 
 
-def call_on_block(function: UserFunction, parent: Stage, block: Block, keys: Key | None = None) -> Block:
-    """The block of `function`'s results on a block of `parent`'s elements, computed on the host's CPU."""
+def call_on_block(
+    function: UserFunction, parent: Stage, block: Block, keys: Key | None = None, unused: Leaves = frozenset()
+) -> Block:
+    """The block of `function`'s results on a block of `parent`'s elements, computed on the host's CPU.
+
+    The `unused` leaves of the result are not computed, but blank.
+    """
     if function.eager:
         extra: list[Array] = (
             [()] * block_size(block) if keys is None else [(jax_key(key),) for key in zip(*keys, strict=True)]
@@ -51,7 +58,7 @@ def call_on_block(function: UserFunction, parent: Stage, block: Block, keys: Key
         return block_of(results, function.label)
     pending = Pending.of(function, parent)
     with no_mesh(), jax.default_device(host_device()):
-        run = functools.partial(Tiles.to_host, force=True)
+        run = functools.partial(Tiles.to_host, force=True, unused=unused)
         return finish_block([pending], (block, (keys,)), run, pending.opaque)
 
 
@@ -107,16 +114,18 @@ class Tiles:
         return narrow(column[:1] if is_shared else dense(column, label), label)
 
     @property
+    def _has_effects(self) -> bool:
+        programs = (call.compiled.program() for call in self.linked.chain.calls)
+        return any(each and each.jaxpr.effects for each in programs)
+
+    @property
     def most(self) -> int:
         """How many rows fit a tile."""
         linked = self.linked
         pairs = zip(self._inputs, self._shared, strict=True)
         sent = sum(each[:1].nbytes for each, shared in pairs if each is not None and not shared)
         weight = max(sent, spec_bytes([linked.specs[slot] for slot in self.computed]), 1)
-        programs = (call.compiled.program() for call in linked.chain.calls)
-        most = (
-            _TILE_ROWS_WITH_EFFECTS if any(each and each.jaxpr.effects for each in programs) else _TILE_ROWS
-        )
+        most = _TILE_ROWS_WITH_EFFECTS if self._has_effects else _TILE_ROWS
         return min(2 ** int(math.log2(max(_TILE_BYTES / weight, 1))), most)
 
     def run(
@@ -148,11 +157,15 @@ class Tiles:
             results[slot][: self.size] if slot in results else self._columns[slot] for slot in chain.outputs
         )
 
-    def to_host(self, force: bool = False) -> Block:
-        """The elements as a host block."""
-        pieces = zip(*jax.device_get(self.run(self.most, self.computed, force=force)), strict=True)
+    def to_host(self, force: bool = False, unused: Leaves = frozenset()) -> Block:
+        """The elements as a host block, with blanks in the `unused` leaves."""
+        needed = {slot for leaf, slot in enumerate(self.linked.chain.outputs) if leaf not in unused}
+        blank = {slot: blanks(self.linked.specs[slot], self.size) for slot in set(self.computed) - needed}
+        self.computed = tuple(slot for slot in self.computed if slot in needed)
+        tiles = self.run(self.most, self.computed, force=force) if self.computed or self._has_effects else []
+        pieces = zip(*jax.device_get(tiles), strict=True)
         columns = (each[0] if len(each) == 1 else np.concatenate(each) for each in pieces)
-        return self.block(dict(zip(self.computed, columns, strict=True)))
+        return self.block(blank | dict(zip(self.computed, columns, strict=True)))
 
 
 def _resident(function: UserFunction, array: Array, force: bool) -> Array:

@@ -27,6 +27,7 @@ from jaxflow.data.protocol.dependencies import Dependencies, Role
 from jaxflow.data.protocol.shapes import MAX_BRANCHES
 from jaxflow.data.protocol.stage import Stage, rebuilt, usual_spec, walk
 from jaxflow.data.protocol.traits import Traits
+from jaxflow.data.protocol.unused import with_all_fields
 
 # Checks a function's result and gives it its final form: `finish(result, element, label)`.
 Finish = Callable[[object, Element, str], Element]
@@ -286,7 +287,7 @@ def with_eager(stage: Stage, eager: bool) -> Stage:
             return each
         return dataclasses.replace(each, function=dataclasses.replace(function, eager=eager))
 
-    return rebuilt(stage, switch)
+    return rebuilt(with_all_fields(stage) if eager else stage, switch)
 
 
 @pytree

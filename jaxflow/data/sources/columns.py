@@ -1,5 +1,6 @@
 """`from_tensor_slices` and `from_tensors`: arrays go to the device if they all can, and else stay as columns."""
 
+import dataclasses
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.stored_blocks import StoredBlocks, blocks_of
 from jaxflow.data.protocol.traits import Traits
+from jaxflow.data.protocol.unused import Leaves, left_blank
 from jaxflow.data.sources.arrays import Constant, RowSource, Slices
 from jaxflow.data.sources.lazy_arrays import is_sliceable, lazy_column
 
@@ -28,7 +30,7 @@ from jaxflow.data.sources.lazy_arrays import is_sliceable, lazy_column
 @pytree
 class Columns(RowSource):
     columns: Element = static()  # a pytree of `Column`
-    unused: frozenset[int] = static(default=frozenset())  # leaves of the element that no later stage looks at
+    unused: Leaves = static(default=frozenset())
 
     name = "from_tensor_slices"
     traits = Traits.of([], "host columns (a memory map, a file, strings or a Ragged)")
@@ -50,6 +52,14 @@ class Columns(RowSource):
         )
 
     @cached_property
+    def can_skip_fields(self) -> bool:
+        return any(isinstance(column, LazyColumn) for column in jax.tree.leaves(self.columns))
+
+    def without(self, leaves: Leaves) -> Stage:
+        saves = self.can_skip_fields and leaves != self.unused
+        return dataclasses.replace(self, unused=leaves) if saves else self
+
+    @cached_property
     def _needed(self) -> Element:
         """The columns, with blanks in place of what is lazy and unused."""
         (columns, structure), needed, start = jax.tree.flatten(self.columns), [], 0
@@ -65,8 +75,7 @@ class Columns(RowSource):
         return blocks_of(jax.tree.leaves(self._needed))._replace(edges=edges)
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
-        # The few rows by which a checkpoint knows its data are read whole, by an engine that keeps no blocks.
-        columns = self._needed if self.unused and engine.blocks else self.columns
+        columns = self._needed if left_blank(self.unused, engine) else self.columns
         block = jax.tree.map(lambda column: engine.read(column, addresses), columns)
         if self.cost.is_guess:
             engine.note_bytes(block_bytes(block))

@@ -20,11 +20,14 @@ from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import Extent
 from jaxflow.data.protocol.keys import Randomness
 from jaxflow.data.protocol.measuring import Measure, measure_of
-from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, name_only, pull
+from jaxflow.data.protocol.stage import Pulled, Stage, Unary, first_cursor, name_only, pull, walk
 from jaxflow.data.protocol.stored_blocks import StoredBlocks, stored_blocks
 from jaxflow.data.protocol.traits import Traits
+from jaxflow.data.protocol.unused import Leaves
+from jaxflow.data.stages.decode import Decode
 from jaxflow.data.stages.lengths import Countable, resolved_if_cheap
 from jaxflow.data.stages.map import Map
+from jaxflow.data.stages.unused_fields import narrowed_for, unused_inputs, with_inputs, without
 
 
 @pytree
@@ -39,17 +42,37 @@ class PredicateStage(Unary):
     def traits(self) -> Traits:
         return self.function.traits(self.parent, inspects=True)
 
+    def without(self, leaves: Leaves) -> Stage:
+        if not isinstance(self.function, UserFunction):  # Plain Python may look at any field.
+            return self
+        return with_inputs(self, [without(self.parent, leaves & unused_inputs(self.function, self.parent))])
+
+    @cached_property
+    def _shown(self) -> Stage:
+        """What the function is given: the input, with no files decoded if it looks only at their labels."""
+
+        def decoders(stage: Stage) -> int:
+            return sum(isinstance(each, Decode) and not each.unused for each in walk(stage))
+
+        narrowed = narrowed_for(self.function, self.parent)
+        return narrowed if decoders(narrowed) < decoders(self.parent) else self.parent
+
     def test(self, engine: Engine, addresses: Address, count: Array, capacity: int) -> tuple[Address, Array]:
         """The addresses to pass on, and whether each of the first `count` elements passes."""
         if not isinstance(engine, HostEngine):
             return addresses, for_each(self.parent, addresses, self.function) & (
                 engine.arange(capacity) < count
             )
-        passed, block = np.zeros(capacity, bool), fetch_first(self.parent, engine, addresses, count)
+        passed, block = np.zeros(capacity, bool), fetch_first(self._shown, engine, addresses, count)
         if count:
             passed[:count] = call_on_block(self.function, self.parent, block)
-        kept = BlockRows.of(take_rows(block, passed[:count]) if passed.any() else None, capacity)
-        return engine.take(kept, np.cumsum(passed) - 1), passed
+        if not passed.any():
+            block = None
+        elif self._shown is self.parent:
+            block = take_rows(block, passed[:count])
+        else:
+            block = self.parent.fetch_block(engine, take_rows(addresses, np.flatnonzero(passed)))
+        return engine.take(BlockRows.of(block, capacity), np.cumsum(passed) - 1), passed
 
     def blank(self, engine: Engine, size: int, located: bool = False) -> Address:
         buffers = engine.on_host and not (located or self.extent.cursor_is_index)
@@ -109,7 +132,7 @@ class Filter(PredicateStage, Countable):
         )
 
     def counts(self) -> Stage:
-        return Map(self.parent, self.function)
+        return Map(narrowed_for(self.function, self.parent), self.function)
 
     def table_from(self, counts: np.ndarray) -> np.ndarray:
         return np.flatnonzero(counts)

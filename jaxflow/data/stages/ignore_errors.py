@@ -16,7 +16,7 @@ from jaxflow.data.protocol.pulling import parts_of
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, Unary, pull, rebuilt
 from jaxflow.data.protocol.traits import Traits
-from jaxflow.data.stages.unused_fields import with_all_fields
+from jaxflow.data.protocol.unused import with_all_fields
 
 SKIPPABLE = (RecordError, FormatError, FileError)
 

@@ -25,6 +25,7 @@ from jaxflow.data.readers.python import blocks
 from jaxflow.data.readers.workers import ThreadedEngine
 from jaxflow.data.sources.unindexed import Unindexed, with_indexes
 from jaxflow.data.stages.empty import or_empty
+from jaxflow.data.stages.unused_fields import for_counting
 
 # Device data up to this long is counted when a stage is added. The rest waits until the count is needed.
 _AT_ONCE = 2**25
@@ -109,6 +110,7 @@ def cardinality(stage: Stage, settings: Settings) -> int:
     if supposed == UNKNOWN:
         return UNKNOWN
     with contextlib.closing(ThreadedEngine(settings)) as engine, jax.core.eval_context():
+        stage = stage if settings.eager else for_counting(stage)
         total = count_elements(stage, engine, 1 if supposed == INFINITE else math.inf)
     return INFINITE if total and supposed == INFINITE else total
 

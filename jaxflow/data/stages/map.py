@@ -12,7 +12,7 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import TraceError
 from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.padding import Padded
-from jaxflow.core.pytree import pytree
+from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import RaggedSpec, size_varies, spec_bytes, spec_of
 from jaxflow.data.functions.chain import Pending
 from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred
@@ -26,9 +26,10 @@ from jaxflow.data.protocol.pulling import first_block
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Stage, Unary, name_only, usual_spec
 from jaxflow.data.protocol.traits import Cost, Traits
+from jaxflow.data.protocol.unused import Leaves, left_blank
 from jaxflow.data.stages.enumerate import Numbered
 from jaxflow.data.stages.repeat import in_each_pass
-from jaxflow.data.stages.unused_fields import narrowed_for
+from jaxflow.data.stages.unused_fields import narrowed_for, unused_inputs, with_inputs, without
 
 _SMALL_BYTES = 2**16
 
@@ -36,6 +37,7 @@ _SMALL_BYTES = 2**16
 @pytree
 class Map(Unary):
     function: UserFunction
+    unused: Leaves = static(default=frozenset(), kw_only=True)
 
     name = "map"
     describe = name_only
@@ -98,7 +100,12 @@ class Map(Unary):
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         inner, keys = self.split(addresses)
-        return call_on_block(self.function, self.parent, self.parent.fetch_block(engine, inner), keys)
+        block = self.parent.fetch_block(engine, inner)
+        return call_on_block(self.function, self.parent, block, keys, left_blank(self.unused, engine))
+
+    def without(self, leaves: Leaves) -> Stage:
+        parent = without(self.parent, unused_inputs(self.function, self.parent, leaves))
+        return with_inputs(self, [parent], unused=leaves)
 
     def measure(self, leaf: int) -> Measure | None:
         given = usual_spec(self.parent)
