@@ -7,6 +7,7 @@ from bench import (
     jsonl,
     mixtures,
     overheads,
+    photographs,
     records,
     sampling,
     saving,
@@ -20,6 +21,7 @@ WORKS = (
     | records.WORKS
     | workers.WORKS
     | files.WORKS
+    | photographs.WORKS
     | training.WORKS
     | overheads.WORKS
     | graphs.WORKS

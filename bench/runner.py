@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import shutil
 import statistics
 import sys
@@ -86,6 +87,7 @@ class Runner:
         """For each scale, the summary of each of its contenders."""
         missing = [module for module in WORKS[name].needs if not importlib.util.find_spec(module)]
         missing += [program for program in WORKS[name].programs if not shutil.which(program)]
+        missing += [file for file in WORKS[name].files if not os.path.exists(file)]
         if missing:
             skipped = {"skipped": f"{missing[0]} is not installed"}
             return [dict.fromkeys(contenders, skipped) for contenders in by_scale.values()]

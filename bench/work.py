@@ -1,9 +1,12 @@
 """What a piece of work is: its inputs, its contenders, how their results are checked, and its targets."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import psutil
 
 # Does one pass, given its number, and returns something that shows it was done.
 Pass = Callable[[int], Any]
@@ -51,6 +54,12 @@ class Bound(NamedTuple):
     most: float = float("inf")
 
 
+def cpu_seconds() -> float:
+    """The CPU time of this process and of its loaders' processes."""
+    children = psutil.Process().children(recursive=True)
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
+
+
 @dataclass(frozen=True)
 class Work:
     """`prepare(folder, scale)` writes the input files once; `load(folder)` opens them in each process."""
@@ -71,3 +80,5 @@ class Work:
     loads: Callable[[Any], int] = lambda inputs: 0
     needs: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()  # that must be on the PATH
+    files: tuple[str, ...] = ()  # that must exist
+    clock: Callable[[], float] = time.perf_counter  # for the passes after the first

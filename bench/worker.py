@@ -43,7 +43,10 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
     work = WORKS[name]
     contender = work.contenders[contender_name]
     for module in contender.needs:
-        if importlib.util.find_spec(module) is None:
+        if (
+            importlib.util.find_spec(module.partition(".")[0]) is None
+            or importlib.util.find_spec(module) is None
+        ):
             return reply({"skipped": f"{module} is not installed"})
         importlib.import_module(module)
     device, inputs, compilations = jax.devices()[0], work.load(folder), []
@@ -67,9 +70,9 @@ def serve(name: str, contender_name: str, folder: Path, reply: Callable[[Any], N
     while line := sys.stdin.readline().strip():
         times: list[float] = []
         while not times or sum(times) < float(line):
-            started = time.perf_counter()
+            started = work.clock()
             results.append(jax.device_get(run(len(results))))
-            times.append(time.perf_counter() - started)
+            times.append(work.clock() - started)
         readings.append(anonymous_megabytes())
         reply(statistics.median(times))
 
