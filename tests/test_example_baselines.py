@@ -45,3 +45,8 @@ def test_time_series(samples):
 def test_image_folder():
     accuracy, baseline = figure_and_baseline("image_folder")
     assert accuracy > baseline
+
+
+def test_cross_validation():
+    accuracy, baseline = figure_and_baseline("cross_validation", "--quick")
+    assert accuracy > 0.93 > baseline

@@ -39,7 +39,7 @@ class Pending(NamedTuple):
         return cls(function, tuple(spec if is_hidden(spec) else None for spec in jax.tree.leaves(declared)))
 
 
-class _Compiled:
+class Compiled:
     """A program as JAX's cache sees it: equal to any other that computes the same, and not kept alive.
 
     So a `map` that is built again for each inner dataset of a `flat_map` is compiled once.
@@ -52,11 +52,11 @@ class _Compiled:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Compiled) and self._key == other._key
+        return isinstance(other, Compiled) and self._key == other._key
 
 
 class _Call(NamedTuple):
-    compiled: _Compiled
+    compiled: Compiled
     inputs: tuple[int, ...]  # slots
     key: tuple[int, ...]  # the slots of its two words, if the function takes one
     rows: int | None  # how many, if it is applied to each
@@ -133,7 +133,7 @@ class Linked:
         if None not in program.sources and len(values) not in program.sources:
             return program.assemble([], values)
         inputs, words = (tuple(value.slot for value in each) for each in (values, key))
-        self._calls.append(_Call(_Compiled(program), inputs, words, rows[0] if rows else None))
+        self._calls.append(_Call(Compiled(program), inputs, words, rows[0] if rows else None))
         needed = (slot for slot, used in zip(inputs, program.used, strict=False) if used)
         self.read = dict.fromkeys((*needed, *words), one.function) | self.read
         self.constants.append(constants)

@@ -22,12 +22,12 @@ from jaxflow.data.functions.deferred import Share, deferred
 from jaxflow.data.functions.traced import ShapeCount, weakly
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.pulling import first_addresses
-from jaxflow.data.protocol.stage import Stage
+from jaxflow.data.protocol.stage import Stage, rebuilt
 from jaxflow.data.protocol.traits import Cost
 from jaxflow.data.readers import placing
 from jaxflow.data.readers.chunks import Chunk, Chunks, DeviceChunks, chunk_size, resident_leaves
 from jaxflow.data.readers.host_chunks import HostChunking, HostChunks
-from jaxflow.data.readers.jit import fetch_for_step
+from jaxflow.data.readers.jit import step_fetch
 from jaxflow.data.readers.placing import Place
 from jaxflow.data.readers.python import Reader
 from jaxflow.data.readers.sharing import warn_if_unshared
@@ -43,14 +43,13 @@ class Batches:
     """An argument for a compiled program, inside which `at(i)` gives a batch.
 
     For device data, `shared` holds the dataset's arrays, `own` the batches' addresses, and `program` the
-    structure of the stage. For host data, `own` holds the columns that were read, `program` the functions
+    structure of their `Fetch`. For host data, `own` holds the columns that were read, `program` the functions
     still to apply, and `shared` their arrays.
     """
 
     shared: list[Element]
     own: Address | list[Array]
     program: TreeDef | Chain = static()
-    variant: int | None = static()
     sharding: NamedSharding | None = static()
 
     def replace(self, **changes: Element) -> "Batches":
@@ -59,10 +58,10 @@ class Batches:
     def at(self, index: Array) -> Element:
         pick = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
         one = jax.tree.map(lambda leaf: pick(leaf, index), self.own)
-        if self.variant is None:
+        if isinstance(self.program, Chain):
             batch = self.program.element(self.shared, one)
         else:
-            batch = fetch_for_step(self.program.unflatten(self.shared), one, self.variant)  # type: ignore[union-attr]
+            batch = self.program.unflatten(self.shared)(one)
         if (sharding := self.sharding) is None:
             return batch
         return jax.tree.map(
@@ -89,7 +88,7 @@ class Feeder:
     def chunks(self, host: bool) -> Chunks:
         stage, settings = self._stage, self._settings
         if not host:
-            size = chunk_size(stage, settings.chunk_bytes, stage.cost.address_bytes, self._device_steps())
+            size = self._chunk_size(stage.cost.address_bytes, self._device_steps())
             return DeviceChunks(stage, settings, size, _addresses)
         own_rows = placing.own_rows(self._place)
         raw = self._remembered(("deferred", self._where), lambda: deferred(stage, own_rows))
@@ -104,15 +103,32 @@ class Feeder:
     def segments(self, chunk: Chunk) -> list[Segment]:
         if chunk.start.on_host:
             return chunk.payload
-        structure = self._remembered("structure", lambda: jax.tree.structure(weakly(self._stage)))
-        shared = self._remembered(
-            ("arrays", self._where), lambda: self._put_whole(resident_leaves(self._stage))
-        )
         own, edges = self._put_whole(chunk.payload), itertools.accumulate(count for _, count in chunk.runs)
         return [
-            Segment(Batches(shared, own, structure, variant, self._sharding), stop - count, stop)
+            Segment(self._device_batches(own, variant), stop - count, stop)
             for (variant, count), stop in zip(chunk.runs, edges, strict=True)
         ]
+
+    def _device_batches(self, addresses: Address, variant: int) -> Batches:
+        def placed() -> tuple[list[Array], TreeDef]:
+            stage = jax.tree.structure(weakly(self._stage)).unflatten(resident_leaves(self._stage))
+            arrays, structure = jax.tree.flatten(step_fetch(stage, variant))
+            return list(map(self._put_once, arrays)), structure
+
+        shared, structure = self._remembered(("fetch", self._where, variant), placed)
+        return Batches(shared, addresses, structure, self._sharding)
+
+    def _chunk_size(self, element_bytes: int, most: int) -> int:
+        """A step is compiled for each size of chunk, so chosen rows get that of the data they were chosen from."""
+
+        def unchosen(stage: Stage) -> Stage:
+            is_fewer = (
+                stage.dependencies.role == "select" and stage.extent.length < stage.inputs[0].extent.length
+            )
+            return stage.inputs[0] if is_fewer else stage
+
+        whole = rebuilt(self._stage, unchosen)
+        return chunk_size(whole, self._settings.chunk_bytes, element_bytes, most)
 
     def _device_steps(self) -> int:
         """A stream is searched in a loop of unknown count, for which a GPU drains its queue: so search seldom."""
@@ -126,7 +142,7 @@ class Feeder:
     def _most(self, cost: Callable[[], Cost]) -> int:
         if self._settings.eager:
             return 1
-        return chunk_size(self._stage, self._settings.chunk_bytes, cost().element_bytes, self._steps)
+        return self._chunk_size(cost().element_bytes, self._steps)
 
     def _host_segments(self, pending: tuple[Pending, ...], most: int, block: Block) -> list[Segment]:
         """A host block on the devices, in order."""
@@ -147,7 +163,7 @@ class Feeder:
                     else None
                     for slot, (path, column) in enumerate(columns)
                 ]
-                batches = Batches(shared, own, chain, None, self._sharding)
+                batches = Batches(shared, own, chain, self._sharding)
                 starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1).tolist()
                 for start, stop in itertools.pairwise([*starts, len(rows)]):
                     segments[rows[start]] = Segment(batches, start, stop)
@@ -161,11 +177,10 @@ class Feeder:
         sent = {slot for slot in (*linked.read, *linked.chain.outputs) if slot < linked.columns}
         shapes = self._remembered("shapes", lambda: ShapeCount("The training step"))
         shapes.note(tuple(specs[slot].shape for slot in sorted(sent)))
+        return linked.chain, jax.tree.map(self._put_once, linked.constants), sent
 
-        def put(array: Array) -> Array:
-            return self._remembered((self._where, id(array)), lambda: self._put_whole(array))
-
-        return linked.chain, jax.tree.map(put, linked.constants), sent
+    def _put_once(self, array: Array) -> Array:
+        return self._remembered((self._where, id(array)), lambda: self._put_whole(array))
 
     def _send(self, path: jax.tree_util.KeyPath, column: Block, count: int) -> Array:
         """A column of batches of one shape, filled up to `count` of them."""

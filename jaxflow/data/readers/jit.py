@@ -15,12 +15,14 @@ from jaxflow.core.engine import Engine
 from jaxflow.core.errors import UsageError
 from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Key
+from jaxflow.core.pytree import pytree
 from jaxflow.core.spec import spec_bytes
 from jaxflow.data.functions.traced import weakly
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.buffered import renumber, zeros
 from jaxflow.data.protocol.cursor import Fault, fault_error, faults_in
 from jaxflow.data.protocol.extent import UNKNOWN
+from jaxflow.data.protocol.fetching import Fetch, fetch_of
 from jaxflow.data.protocol.stage import Stage, first_cursor, pull, usual_spec, variant_at
 from jaxflow.data.readers.chunks import chunk_size
 
@@ -49,15 +51,23 @@ def require_one_shape(stage: Stage, reader: str) -> None:
         )
 
 
-def fetch_for_step(stage: Stage, address: Address, variant: int) -> Element:
-    """An element for the user's step. A large one, fused into a sum, can take a CPU ten times as long."""
+@pytree
+class _Unfused:
+    fetch: Fetch
+
+    def __call__(self, address: Address) -> Element:
+        return unfused_on_cpu(lambda: self.fetch(address))
+
+
+def step_fetch(stage: Stage, variant: int) -> Fetch:
+    """Fetches elements for the user's step. A large one, fused into a sum, can take a CPU ten times as long."""
     # An element far beyond the footprint holds a whole array of `from_tensors`, which must not be copied.
     if (
         stage.traits.computed
         and _LARGE_BYTES <= spec_bytes(stage.variant_spec(variant)) <= 2 * stage.cost.element_bytes
     ):
-        return unfused_on_cpu(lambda: stage.fetch(address, variant))
-    return stage.fetch(address, variant)
+        return _Unfused(fetch_of(stage, variant))
+    return fetch_of(stage, variant)
 
 
 def _program(function: Callable[..., Any], static: int | None = None) -> Any:
@@ -92,7 +102,7 @@ def next_element(stage: Stage, engine: Engine, state: Cursor) -> tuple[Cursor, E
     cursor, addresses, count = pull(stage, engine, key, cursor, jnp.int32(1), 1)
     return (
         (key, cursor),
-        fetch_for_step(stage, jax.tree.map(lambda leaf: leaf[0], addresses), stage.shapes.usual),
+        step_fetch(stage, stage.shapes.usual)(jax.tree.map(lambda leaf: leaf[0], addresses)),
         count == 1,
     )
 
@@ -165,7 +175,7 @@ def _scan_run(
     def chunk(size: int, state: _Folding, _: None = None) -> tuple[_Folding, Element]:
         cursor, addresses = pull(stage, engine, key, state.cursor, jnp.int32(size), size)[:2]
         carry, outputs = jax.lax.scan(
-            lambda carry, address: step(carry, fetch_for_step(stage, address, variant)),
+            lambda carry, address: step(carry, step_fetch(stage, variant)(address)),
             state.carry,
             addresses,
         )
@@ -187,7 +197,7 @@ def _branching_scan(
 ) -> tuple[_Folding, Element]:
     """For a pass whose length or order of shapes is only known as it runs."""
     variants, extent = stage.shapes.known, stage.extent
-    cases = [lambda carry, address, v=v: step(carry, fetch_for_step(stage, address, v)) for v in variants]
+    cases = [lambda carry, address, v=v: step(carry, step_fetch(stage, v)(address)) for v in variants]
 
     def one(carry: Carry, item: tuple[Address, Array]) -> tuple[Carry, Element]:
         address, real = item

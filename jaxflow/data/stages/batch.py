@@ -20,6 +20,7 @@ from jaxflow.core.sequences import cut
 from jaxflow.core.spec import Spec, field_name
 from jaxflow.data.functions.deferred import Deferred, OwnRows, Share, deferred, undeferred
 from jaxflow.data.protocol.extent import INFINITE, UNKNOWN, Extent
+from jaxflow.data.protocol.fetching import Fetch, fetch_of
 from jaxflow.data.protocol.pulling import cursor_at
 from jaxflow.data.protocol.shapes import Shapes
 from jaxflow.data.protocol.stage import Pulled, Stage, Unary, pull
@@ -35,6 +36,18 @@ class _Overlapping(NamedTuple):
     input: Cursor
     kept: Address  # those that the next window shares with the last
     kept_count: Array
+
+
+@pytree
+class _Stacking:
+    row: Fetch
+    rows: int = static()
+    is_masked: bool = static()
+
+    def __call__(self, address: Address) -> Element:
+        inner, count = address
+        stacked = jax.vmap(self.row)(jax.tree.map(lambda leaf: leaf[: self.rows], inner))
+        return Masked(stacked, Engine().arange(self.rows) < count) if self.is_masked else stacked
 
 
 @pytree
@@ -195,10 +208,11 @@ class Stack(Unary):
         return self.width - address[1]
 
     def fetch(self, address: Address, variant: int) -> Element:
-        inner, count = address
-        rows = jax.tree.map(lambda leaf: leaf[: self.width - variant], inner) if variant else inner
-        stacked = jax.vmap(lambda row: self.parent.fetch(row, self.parent.shapes.usual))(rows)
-        return Masked(stacked, Engine().arange(self.width) < count) if self.remainder == "pad" else stacked
+        return self.bare_fetch(variant)(address)
+
+    def bare_fetch(self, variant: int) -> Fetch:
+        row = fetch_of(self.parent, self.parent.shapes.usual)
+        return _Stacking(row, self.width - variant, self.remainder == "pad")
 
     def real_rows(self, addresses: Address) -> Address:
         """The input's addresses for the windows' real rows, end to end."""

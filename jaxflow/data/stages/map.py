@@ -5,7 +5,7 @@ from functools import cached_property
 
 import jax
 
-from jaxflow.core.aliases import Address, Block, Element, ElementSpec
+from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec, TreeDef
 from jaxflow.core.blocks import elements_of
 from jaxflow.core.counter import Counter
 from jaxflow.core.engine import Engine, HostEngine
@@ -14,12 +14,13 @@ from jaxflow.core.keys import Key, jax_key
 from jaxflow.core.padding import Padded
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import RaggedSpec, size_varies, spec_bytes, spec_of
-from jaxflow.data.functions.chain import Pending
+from jaxflow.data.functions.chain import Compiled, Pending
 from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred
 from jaxflow.data.functions.tiled import call_on_block
 from jaxflow.data.functions.traced import UserFunction, as_element
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.dependencies import Dependencies
+from jaxflow.data.protocol.fetching import Fetch, fetch_of
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
 from jaxflow.data.protocol.measuring import Measure, measure_of
 from jaxflow.data.protocol.pulling import first_block
@@ -32,6 +33,23 @@ from jaxflow.data.stages.repeat import in_each_pass
 from jaxflow.data.stages.unused_fields import narrowed_for, unused_inputs, with_inputs, without
 
 _SMALL_BYTES = 2**16
+
+
+@pytree
+class _Mapping:
+    """The fetch of a map. Two that compute the same on other arrays have one structure."""
+
+    given: Fetch
+    constants: list[Array]
+    compiled: Compiled = static()
+    outputs: tuple[tuple[int | None, ...], TreeDef] = static()  # which its key does not cover
+    keyed: bool = static()
+
+    def __call__(self, address: Address) -> Element:
+        arguments = (self.given(address[0]), jax_key(address[1])) if self.keyed else self.given(address)
+        program, inputs = self.compiled.program(), jax.tree.leaves(arguments)
+        assert program is not None
+        return program.assemble(program.compute(self.constants, inputs), inputs)
 
 
 @pytree
@@ -90,13 +108,21 @@ class Map(Unary):
         return first_block(self)
 
     def fetch(self, address: Address, variant: int) -> Element:
-        inner, key = self.split(address)
-        keys = () if key is None else (jax_key(key),)
-        result = self.function(self.parent.fetch(inner, variant), *keys)
+        result = self._mapping(variant)(address)
         for other in self.parent.shapes.known[1:] if self._merges_variants else ():
-            alternative = self.function(self.parent.fetch(inner, other), *keys)
-            result = Engine().where(self.parent.variant_of(inner) == other, alternative, result)
+            is_other = self.parent.variant_of(self.split(address)[0]) == other
+            result = Engine().where(is_other, self._mapping(other)(address), result)
         return result
+
+    def bare_fetch(self, variant: int) -> Fetch | None:
+        return None if self._merges_variants else self._mapping(variant)
+
+    def _mapping(self, variant: int) -> Fetch:
+        program, constants = self.function.program(self.parent.variant_spec(variant))
+        outputs = program.sources, jax.tree.structure(program.output)
+        return _Mapping(
+            fetch_of(self.parent, variant), constants, Compiled(program), outputs, self.function.keyed
+        )
 
     def fetch_block(self, engine: HostEngine, addresses: Address) -> Block:
         inner, keys = self.split(addresses)
