@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxflow.cli.predictor import Predictor, add_model_flags, class_scores
-from jaxflow.cli.sources import load_inputs
+from jaxflow.cli.sources import load_ids, load_inputs
 from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.files import atomic_write
 from jaxflow.graph.opening import printable
@@ -31,6 +31,7 @@ def register(subparsers: Any) -> None:
     add("inputs", nargs="+", metavar="INPUT", help="images, folders of them, tables, CTF, IDX or .npy files")
     add("--top", type=int, default=3, metavar="N", help="how many labels (default: 3); 0 gives the values")
     add("--csv", metavar="FILE", help="write CSV to this file, or to - for standard output")
+    add("--id", metavar="COLUMN", help="a column of the input tables to copy beside each prediction")
     parser.set_defaults(run=run)
 
 
@@ -40,28 +41,46 @@ def run(args: argparse.Namespace) -> None:
     if args.csv and Path(args.csv).resolve() in [Path(path).resolve() for path in (args.model, *args.inputs)]:
         raise ArgumentError(f"--csv {args.csv} would overwrite an input.")
     predictor = Predictor(args)
-    results = predictor.run(pair for path in args.inputs for pair in _examples(predictor, Path(path)))
+    results = predictor.run(
+        pair for path in args.inputs for pair in _examples(predictor, Path(path), args.id)
+    )
     rows = ((name, _fields(predictor, outputs, args.top)) for name, outputs in results)
     if not args.csv:
-        for name, fields in rows:
-            print(printable(f"{name}: {_sentence(fields)}"))
+        for (name, *ids), fields in rows:
+            print(printable(f"{ids[0] if ids else name}: {_sentence(fields)}"))
         return
     with _text_file(args.csv) as file:
         writer = csv.writer(file, lineterminator="\n")
-        for index, (name, fields) in enumerate(rows):
+        for index, ((name, *ids), fields) in enumerate(rows):
             if index == 0:
-                writer.writerow(map(_cell, ["input", *fields]))
-            writer.writerow(map(_cell, [name, *fields.values()]))
+                if args.id in ("input", *fields):
+                    raise ArgumentError(
+                        f"--id {args.id} is also a column of the predictions. Rename it in the table."
+                    )
+                writer.writerow(map(_cell, ["input", *[args.id] * len(ids), *fields]))
+            # An id is never escaped, or it would no longer match its table.
+            writer.writerow([_cell(name), *ids, *map(_cell, fields.values())])
 
 
-def _examples(predictor: Predictor, path: Path) -> Iterator[tuple[str, Any]]:
+def _examples(
+    predictor: Predictor, path: Path, id_column: str | None
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each input, after its name and, if there is a column of them, its id."""
+    if id_column is None:
+        return (((name,), x) for name, x in _named_inputs(predictor, path, None))
+    ids = load_ids(path, predictor.recipe, id_column)
+    pairs = zip(ids, _named_inputs(predictor, path, id_column), strict=True)
+    return (((name, _plain(its) if isinstance(its, bytes) else str(its)), x) for its, (name, x) in pairs)
+
+
+def _named_inputs(predictor: Predictor, path: Path, id_column: str | None) -> Iterator[tuple[str, Any]]:
     files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
     if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
         yield from ((str(file), predictor.read_image(file)) for file in images)
     elif predictor.takes_bytes:
         yield str(path), predictor.read_image(path)
     else:
-        data = load_inputs(path, predictor.recipe)
+        data = load_inputs(path, predictor.recipe, id_column)
         if not len(data):
             raise DataError(f"{path} holds no examples.")
         yield from ((f"{path}[{row}]", x) for row, x in enumerate(data.as_numpy_iterator()))

@@ -22,6 +22,7 @@ from jaxflow.io import class_names, decode_image, read_idx, read_image_folder, r
 from jaxflow.io.idx import find_idx_files, read_idx_part
 from jaxflow.io.image_map import map_entries
 from jaxflow.io.opening import warn
+from jaxflow.io.table import find_column
 
 RECIPE_VERSION = 1
 _FAMILIES = {
@@ -71,16 +72,29 @@ def load_examples(path: Any, recipe: Recipe | None = None) -> Dataset:
     return _load(path, recipe, labelled=True)
 
 
-def load_inputs(path: Any, recipe: Recipe | None = None) -> Dataset:
-    """The `x` at a path, which needs no labels."""
-    return _load(path, recipe, labelled=False)
+def load_inputs(path: Any, recipe: Recipe | None = None, id_column: str | None = None) -> Dataset:
+    """The `x` at a path, which needs no labels. Without a recipe, a table's `id_column` is no input."""
+    return _load(path, recipe, labelled=False, id_column=id_column)
+
+
+def load_ids(data: Path, recipe: Recipe | None, name: str) -> list[object]:
+    """A column of the table at a path. That of a CSV file is text, exactly as it is written there."""
+    path = None if _is_digits(data) else parts_of(data)[1] or parts_of(data)[0]
+    if path is None or _FAMILIES.get(kind_of(path)) != "table":
+        raise ArgumentError(f"--id names a column of a CSV or Parquet file, and {data} is not one.")
+    layout = recipe["options"] if recipe is not None and recipe["kind"] == "table" else {}
+    (column,) = tabular.read_table(path, [name], layout | {"dtypes": str, "na_values": None}).values()
+    if column.spec.shape:
+        raise DataError(f"{path}: column {name!r} is {column.spec}, so it cannot be an id.")
+    ids = column.read(np.arange(len(column)))
+    return list(ids.astype(str) if ids.dtype.kind in "mM" else ids)
 
 
 def labels_of(examples: Dataset) -> np.ndarray:
     return np.asarray(examples.map(_label).to_arrays())
 
 
-def _load(data: Any, recipe: Recipe | None, labelled: bool) -> Dataset:
+def _load(data: Any, recipe: Recipe | None, labelled: bool, id_column: str | None = None) -> Dataset:
     path = None if _is_digits(data) else parts_of(data)[1] or parts_of(data)[0]
     kind = "digits" if path is None else kind_of(path)
     family = _FAMILIES.get(kind)
@@ -112,6 +126,8 @@ def _load(data: Any, recipe: Recipe | None, labelled: bool) -> Dataset:
             if labelled
             else _images(path, kind, _no_classes(recipe)).map(_input)
         )
+    elif recipe is None:
+        found = Dataset.from_tensor_slices(_read_as_is(path, family, labelled, id_column))
     else:
         found = Dataset.from_tensor_slices(_read_tabular(path, family, recipe, labelled))
     return found if recipe is None else _shaped(found, tuple(recipe["shape"]), labelled, path or "The digits")
@@ -163,9 +179,7 @@ def _shaped(data: Dataset, shape: tuple[int, ...], labelled: bool, place: Any) -
     return data.map((lambda x, y: (x.reshape(shape), y)) if labelled else lambda x: x.reshape(shape))
 
 
-def _read_tabular(path: Path, family: str, recipe: Recipe | None, labelled: bool) -> Any:
-    if recipe is None:
-        return _read_as_is(path, family, labelled)
+def _read_tabular(path: Path, family: str, recipe: Recipe, labelled: bool) -> Any:
     if family == "ctf":
         streams = recipe["inputs"] + [recipe["label"]] * labelled
         return _encoded(tabular.read_streams(path, streams, recipe["options"]), recipe, path, labelled)
@@ -176,13 +190,15 @@ def _read_tabular(path: Path, family: str, recipe: Recipe | None, labelled: bool
     )
 
 
-def _read_as_is(path: Path, family: str, labelled: bool) -> Any:
-    """For a model without a recipe: every field but the label is an input, and labels are numbers."""
+def _read_as_is(path: Path, family: str, labelled: bool, id_column: str | None) -> Any:
+    """For a model without a recipe: every field but the label and the id is an input, and labels are numbers."""
     if family == "ctf":
         columns = tabular.read_streams(path, None, {})
         label = tabular.label_stream(columns, None, path) if labelled or len(columns) > 1 else None
     else:
-        columns = tabular.read_table(path, None, {})
+        columns = tabular.read_table(path, None, {} if id_column is None else {"dtypes": {id_column: str}})
+        if id_column is not None:
+            del columns[find_column(id_column, columns, path)]
         label = named_label(columns) or (list(columns)[-1] if labelled else None)
     names = [name for name in columns if name != label]
     if not names:

@@ -2,6 +2,8 @@ import csv
 
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -94,6 +96,31 @@ def test_saved_preprocessing_is_applied_and_regression_is_scored(run, tmp_path):
     assert rows[0] == ["input", "output"] and rows[3][0] == "x.npy[2]"
     np.testing.assert_allclose([float(value) for _, value in rows[1:]], x[:, 0], rtol=1e-5)
     assert "preprocessing: 'Normalization'" in run("inspect m.jf")
+
+
+def test_an_id_column_is_kept_as_written(run, tmp_path):
+    jf.save(jf.Model(lambda w, x: w * x[:, 0], jnp.float32(2)), "m.jf", np.ones((3, 1), np.float32))
+    ids = ["00123", "NA", "-x1", "", "1.50", "a,b", "16777217"]
+    with open("t.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("Key", "x"), *zip(ids, range(7), strict=True)])
+    large = [2**62 + 1, -5]
+    pq.write_table(pa.table({"x": [7.0, 8.0], "Key": large}), "t.parquet")
+    rows = list(csv.DictReader(run("predict m.jf t.csv t.parquet --id Key --csv -")))
+    assert [row["Key"] for row in rows] == [*ids, *map(str, large)]
+    assert [float(row["output"]) for row in rows] == list(range(0, 18, 2))
+    assert run("predict m.jf t.csv --id key")[0] == "00123: 0.0"
+    assert "no column 'name'" in run("predict m.jf t.csv --id name", status=1)
+    assert "CSV or Parquet" in run("predict m.jf images --id Key", status=1)
+    (tmp_path / "u.csv").write_text("output,x\na,1\n")
+    assert "also a column" in run("predict m.jf u.csv --id output --csv out.csv", status=1)
+
+    (tmp_path / "v.csv").write_text(
+        "Key;x;label\n" + "".join(f"k{n};{n % 2};{'ab'[n % 2]}\n" for n in range(40))
+    )
+    run("train --data v.csv --columns x --label label --epochs 1 --hidden 4 --quiet --out v.jf")
+    rows = list(csv.DictReader(run("predict v.jf v.csv --id Key --top 1 --csv -")))
+    assert list(rows[0]) == ["input", "Key", "label", "probability"]
+    assert [row["Key"] for row in rows] == [f"k{n}" for n in range(40)]
 
 
 def test_train_then_evaluate_and_predict(run):
