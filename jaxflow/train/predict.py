@@ -1,6 +1,7 @@
 """`Model.predict`: run a model over arrays or a dataset, and join its outputs on the host."""
 
 import itertools
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -26,6 +27,7 @@ from jaxflow.core.meshes import (
 from jaxflow.core.processes import Processes, whole
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.spec import field_name
+from jaxflow.data.protocol.stage import walk
 from jaxflow.train.aliases import Array, Batch, Data, KeyPath, Outputs, PyTree
 from jaxflow.train.hooks import Callback, Hooks, ReadOnlyHost
 from jaxflow.train.scoring.weights import count_rows, leading_sizes, unmasked
@@ -47,6 +49,7 @@ def predict(
     batch_size = None if batch_size is None else integer(batch_size, "batch_size", 1)
     steps = None if steps is None else integer(steps, "steps", 1)
     if is_dataset:
+        _warn_if_shuffled(data)
         batches = _dataset_batches(data, batch_size, steps, seed)
     else:
         batches = itertools.islice(_array_batches(data, batch_size or 32), steps)
@@ -79,6 +82,17 @@ def predict(
         joined = jax.tree.map_with_path(_join, *parts)
         hooks.call("on_predict_end", {})
     return joined
+
+
+def _warn_if_shuffled(data: Data) -> None:
+    if names := [
+        each.name for each in walk(data._stage) if each.name in ("shuffle", "block_shuffle", "sample")
+    ]:
+        warnings.warn(
+            f"predict: the data goes through {names[0]}(), so the rows of the result are not in the source's order, "
+            f"and will not match its labels or ids.\n    predict on the data as it was before {names[0]}()",
+            stacklevel=4,
+        )
 
 
 def _is_split(leaf: Array) -> bool:

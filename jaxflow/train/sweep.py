@@ -4,11 +4,13 @@ import copy
 import dataclasses
 import functools
 import itertools
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
@@ -48,6 +50,7 @@ def sweep(
     hyperparameter may be a rate or a weight, but not a size. Each run matches, to rounding,
     `trainer.fit(model, data, seed=seed, **fit_arguments)`, and has `.seed` and `.hyperparams`. The
     last hyperparameter varies fastest and the seed slowest. `max_parallel` bounds the runs in memory.
+    To sweep the peak of an optax schedule, make it with a peak of 1 and pass `lambda n: rate * schedule(n)`.
 
     With `callbacks`, `checkpoint` or `mesh`, the runs go one after another. `callbacks` may be a
     function like `make`, and each run's checkpoints go in a folder of its own.
@@ -127,6 +130,26 @@ def _of_lane(figure: Figure, lane: int) -> Figure:
     return figure[lane] if figure.ndim > 1 else float(figure[lane])
 
 
+def _untraceable(error: Exception) -> TraceError:
+    """For an error of `make` on traced values."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    schedules = [
+        f.f_code.co_name for f in frames if f.f_globals.get("__name__", "").startswith("optax.schedules")
+    ]
+    if not schedules or schedules[0] not in optax.schedules.__dict__:
+        return TraceError(
+            "sweep calls make with a traced seed and hyperparameters, so they cannot set a size or "
+            f"steer a Python `if`. Loop over such choices around the sweep.\n{error}"
+        )
+    return TraceError(
+        f"sweep calls make with traced hyperparameters, but optax.{schedules[0]} needs Python numbers. To sweep "
+        "the rate, make the schedule with a peak of 1 and scale it.\n"
+        f"    write:  schedule = optax.{schedules[0]}(...)  # with 1.0 in place of the rate\n"
+        "            optimizer = optax.adam(lambda n: rate * schedule(n))\n"
+        "    for a number of steps, loop over the choices around the sweep"
+    )
+
+
 class _Together:
     """Trains groups of runs. Its state is the stacked leaves of theirs, since each has its own functions."""
 
@@ -179,10 +202,7 @@ class _Together:
             trainer, model = _make(self.make, *point)
             return steps_of(trainer), jax.tree.structure(trainer.init(model)).unflatten(leaves)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError) as error:
-            raise TraceError(
-                "sweep calls make with a traced seed and hyperparameters, so they cannot set a size or "
-                f"steer a Python `if`. Loop over such choices around the sweep.\n{error}"
-            ) from error
+            raise _untraceable(error) from error
 
     def _train(self, leaves: State, totals: Totals | None, batch: Batch, point: Point) -> PyTree:
         steps, state = self._rebuild(point, leaves)

@@ -105,3 +105,13 @@ def test_predict_calls_the_hooks_in_order():
 def test_a_pickled_model_finds_its_classes_where_the_first_release_had_them():
     pickled = pickle.dumps(jf.Model(np.multiply, 2.0), protocol=2)
     assert pickle.loads(pickled.replace(b"train.model.model", b"train.model"))(3.0) == 6.0
+
+
+def test_predict_warns_that_shuffled_rows_are_out_of_order():
+    model, rows = jf.Model(lambda w, x: w * x, jnp.float32(2)), jf.Dataset.range(6)
+    for shuffled in [rows.shuffle().map(abs), rows.block_shuffle(2, 2), rows.sample(np.ones(6))]:
+        with pytest.warns(UserWarning, match="not in the source's order") as caught:
+            assert model.predict(shuffled, batch_size=3).tolist() == (2 * shuffled.to_arrays()).tolist()
+        assert caught[0].filename == __file__
+    for steady in [rows.random_map(lambda key, x: x), rows.split([0.5, 0.5])[0], rows.folds(2)[0][1]]:
+        assert model.predict(steady, batch_size=3).tolist() == (2 * steady.to_arrays()).tolist()

@@ -45,6 +45,24 @@ def test_each_run_matches_its_fit_and_a_nan_stays_in_its_run():
     assert_matches_fit(runs[4], **options)
 
 
+def test_the_peak_of_a_schedule_is_swept_in_the_form_that_the_error_names():
+    def direct(seed, rate):
+        return make(seed, optax.warmup_cosine_decay_schedule(0, rate, 2, 6))
+
+    def scaled(seed, rate):
+        schedule = optax.warmup_cosine_decay_schedule(0, 1.0, 2, 6)
+        return make(seed, lambda n: rate * schedule(n))
+
+    options = {"seeds": [0], "hyperparams": {"rate": [0.1, 0.4]}, "epochs": 2, "verbose": 0}
+    with pytest.raises(
+        jf.TraceError, match=r"(?s)warmup_cosine_decay_schedule.*lambda n: rate \* schedule\(n\)"
+    ):
+        jf.sweep(direct, DATA, **options)
+    trainer, model = direct(0, 0.4)
+    alone = trainer.fit(model, DATA, epochs=2, verbose=0)
+    assert_close(jf.sweep(scaled, DATA, **options)[1].model.params, alone.model.params)
+
+
 def test_groups_and_carrying_on(capsys):
     data = shuffled(24)
     runs = jf.sweep(make, data, seeds=range(4), max_parallel=2, steps_per_epoch=2)
