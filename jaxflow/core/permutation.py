@@ -19,6 +19,8 @@ _SMALL = 256
 _SWAP_ROUNDS = 48
 # Narrower halves need more rounds before pairs of indices land independently.
 _WIDE = 2**14
+# A table of a round's hashes pays once there are so many indices for each of its entries.
+_TABLE_USES = 2
 
 
 def permute(engine: Engine, key: Key, indices: Any, size: int) -> Any:
@@ -55,20 +57,26 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
     xp = engine.xp
     bits = (size.bit_length() + 1) // 2
     mask, height = word(2**bits - 1), word(-(-size // 2**bits))
+    count = 4 if size > _WIDE else 7
 
     def double_round(key: Key, step: Any, point: Any) -> Any:
         row, column = point
         secret = _round_key(key, step)
-        column = (column + mix(row ^ secret)) & mask
-        row = row + ((mix(column ^ ~secret) >> word(16)) * height >> word(16))
+        column = (column + _across(secret, row)) & mask
+        row = row + _down(secret, column, height)
         return xp.minimum(row, row - height), column
 
     def walk(state: Any, times: Callable = engine.times, key: Key = key) -> Any:
         x, pending = state
         rounds = functools.partial(double_round, key)
-        row, column = times(4 if size > _WIDE else 7, rounds, (x >> word(bits), x & mask))
+        row, column = times(count, rounds, (x >> word(bits), x & mask))
         x = xp.where(pending, (row << word(bits)) | column, x)
         return x, x >= word(size)
+
+    if engine.on_host and indices.size >= _TABLE_USES << bits:
+        keys, which = _distinct(key, indices.shape)
+        if indices.size >= _TABLE_USES * len(keys[0]) << bits:
+            return _by_tables(keys, which, indices, size, bits, count)
 
     # An index out of range might never walk back into it.
     start = xp.minimum(word(indices), word(size - 1)), xp.ones(indices.shape, bool)
@@ -92,6 +100,44 @@ def _feistel(engine: Engine, key: Key, indices: Any, size: int) -> Any:
     if engine.on_host:
         return until_all_are_back()
     return jax.lax.platform_dependent(cpu=until_all_are_back, default=counted)
+
+
+def _across(secret: Any, row: Any) -> Any:
+    return mix(row ^ secret)
+
+
+def _down(secret: Any, column: Any, height: Any) -> Any:
+    return (mix(column ^ ~secret) >> word(16)) * height >> word(16)
+
+
+def _distinct(key: Key, shape: tuple[int, ...]) -> tuple[Key, np.ndarray]:
+    """The distinct keys, of one or of one for each index, and which of them each index has."""
+    whole = np.asarray(key[0], np.uint64) << np.uint64(32) | np.asarray(key[1], np.uint64)
+    distinct, which = np.unique(whole, return_inverse=True)
+    return (word(distinct >> np.uint64(32)), word(distinct)), np.broadcast_to(which.reshape(whole.shape), shape)
+
+
+def _by_tables(keys: Key, which: np.ndarray, indices: np.ndarray, size: int, bits: int, count: int) -> Any:
+    """`_feistel` for many indices on the host. Each row and column of the grid is hashed once, and looked up."""
+    mask, height = 2**bits - 1, -(-size // 2**bits)
+    secrets, side = _round_key(keys, np.arange(count)[:, None])[..., None], word(np.arange(2**bits))
+    # Each round has a line, in which the keys' tables lie end to end.
+    across = _across(secrets, side).astype(np.int64).reshape(count, -1)
+    down = _down(secrets, side, word(height)).astype(np.int64).reshape(count, -1)
+    wrapped = np.arange(2 * height) % height
+
+    def trip(x: np.ndarray, table: np.ndarray) -> np.ndarray:
+        row, column = x >> bits, x & mask
+        for step in range(count):
+            column = (column + across[step].take(table + row)) & mask
+            row = wrapped.take(row + down[step].take(table + column))
+        return row << bits | column
+
+    tables = which << bits
+    x = trip(np.minimum(word(indices), word(size - 1)).astype(np.int64), tables)
+    while (pending := x >= size).any():
+        x[pending] = trip(x[pending], tables[pending])
+    return x.astype(indices.dtype)
 
 
 def _most_trips(size: int, points: int) -> int:
