@@ -132,7 +132,7 @@ def test_log_every_may_change_on_resuming(tmp_path):
     assert fit(start=each.state, steps=21, log_every=4).logs["step"] == [20]
 
 
-@pytest.mark.parametrize(("asked", "stopped"), [(4, 11), (40, 60)])
+@pytest.mark.parametrize(("asked", "stopped"), [(4, 11), (40, 87)])
 def test_a_stop_takes_effect_at_one_step_however_the_run_is_cut(asked, stopped, tmp_path):
     def last_step(*more, **options):
         listener = Listen(stop_at=asked)

@@ -112,7 +112,7 @@ class Logbook:
     def _reach(self, step: int) -> int:
         """The furthest that a segment may go from `step` if a log may stop the run. Early ones are short."""
         assert self._plan is not None and self.every is not None
-        return step + min(self._plan.steps, max(self.every, step // 4))
+        return step + min(self._plan.steps, max(self.every, step // 2))
 
     def _log(self, step: int, window: windows.Window, logs: Logs, pace: Reading) -> None:
         assert self._plan is not None
