@@ -222,3 +222,16 @@ def test_a_callback_that_donates_the_state_is_told():
 
     with pytest.raises(jf.UsageError, match="donate a copy"):
         TRAINER.fit(linear_model(), batches(), callbacks=[Donate()], verbose=0)
+
+
+def test_a_callback_may_donate_the_state_that_it_replaces():
+    def halving(donated):
+        halve = jax.jit(lambda model: jax.tree.map(lambda w: w / 2, model), donate_argnums=donated)
+
+        class Halve(jf.callbacks.Callback):
+            def on_epoch_end(self, epoch, logs):
+                return self.state.replace(model=halve(self.model))
+
+        return TRAINER.fit(linear_model(), batches(), epochs=2, callbacks=[Halve()], verbose=0).model
+
+    assert_same_bits(halving(0), halving(()))
