@@ -7,6 +7,7 @@ from bench import (
     jsonl,
     mixtures,
     overheads,
+    pretraining,
     photographs,
     records,
     sampling,
@@ -23,6 +24,7 @@ WORKS = (
     | files.WORKS
     | photographs.WORKS
     | training.WORKS
+    | pretraining.WORKS
     | overheads.WORKS
     | graphs.WORKS
     | sampling.WORKS

@@ -20,12 +20,9 @@ from jaxflow.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PRETRAINED = (
-    "gpt2.py",
-    "lora.py",
-    "resnet.py",
-)  # tests/pretrained runs these, where their weights can be had
-SCRIPTS = [each for each in sorted((ROOT / "examples").glob("[!_]*.py")) if each.name not in PRETRAINED]
+# These need weights or text that may be absent, and have tests of their own.
+TESTED_APART = {"gpt2.py", "lora.py", "pretrain.py", "resnet.py"}
+SCRIPTS = [each for each in sorted((ROOT / "examples").glob("[!_]*.py")) if each.name not in TESTED_APART]
 MODULES = [
     found.name for found in pkgutil.walk_packages(jf.__path__, "jaxflow.") if "__main__" not in found.name
 ]
