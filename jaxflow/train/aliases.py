@@ -26,3 +26,6 @@ Metrics: TypeAlias = Mapping[str, Any]  # by name, anything with `init`, `update
 Figure: TypeAlias = Any  # a logged float or array; in a sweep, a list with one for each run
 Logs: TypeAlias = dict[str, Figure]
 Ranks: TypeAlias = dict[str, int]  # the names in some logs, each with its number of axes
+
+# In `Ranks`, this marks the start of names that only running tells, as a metric's result may be a dict.
+PREFIX = -1

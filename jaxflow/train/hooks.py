@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from jaxflow.core.errors import UsageError
 from jaxflow.core.meshes import context_mesh, using_mesh
-from jaxflow.train.aliases import Logs, PyTree, Ranks, State
+from jaxflow.train.aliases import PREFIX, Logs, PyTree, Ranks, State
 
 
 @dataclass
@@ -18,7 +18,8 @@ class Figures:
     validation_unknown: bool = False  # any name that starts with `val_` may appear
 
     def may_gain(self, name: str) -> bool:
-        return self.validation_unknown and name.startswith("val_")
+        prefixes = [each for each, rank in self.ranks.items() if rank == PREFIX]
+        return name.startswith((*prefixes, *["val_"] * self.validation_unknown))
 
 
 class Host(Protocol):

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxflow.core.device import is_traced, to_device
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, UsageError
 from jaxflow.core.keys import Seed
+from jaxflow.data.dataset import Dataset
 from jaxflow.train.aliases import Batch, Data, Logs, Metrics, Params, PyTree
 from jaxflow.train.checkpoint.checkpoint import Checkpoint
 from jaxflow.train.hooks import Callback, Hooks, ReadOnlyHost
 from jaxflow.train.model.model import Model
 from jaxflow.train.model.scorer import Objective
 from jaxflow.train.run.cursor import as_batches, for_one_pass
-from jaxflow.train.run.evaluation import Evaluation, validation
+from jaxflow.train.run.evaluation import Evaluation, usual_batch, validation
 from jaxflow.train.run.lowering import first_state, lower, model_of
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.progress import Progress
@@ -23,7 +25,7 @@ from jaxflow.train.run.span import optional_count
 from jaxflow.train.run.steps import TrainerSteps, test_inputs
 from jaxflow.train.run.training import Job, Settings, Training, seed_number
 from jaxflow.train.scoring.gaps import warn_of_nan_params
-from jaxflow.train.scoring.totals import Totals, add_scores, check_labels, results
+from jaxflow.train.scoring.totals import Totals, add_scores, check_labels, empty_totals, results
 from jaxflow.train.state import Run, TrainState
 
 
@@ -232,6 +234,26 @@ class Trainer:
         index = np.int32(0) if totals is None else totals.steps
         _, scores = self._steps.test((), to_device(batch, "The batch"), index, test_inputs(model))
         return add_scores(totals, scores, self._steps.metrics)
+
+    def empty_totals(self, model: Model | TrainState, data: Dataset | Batch) -> Totals:
+        """The totals before any `test_step`, for a loop such as `reduce`, whose carry cannot start as None.
+
+        `data` is a dataset of batches, or one batch. Only its shapes are used.
+
+        >>> trainer, model = jf.Trainer(optax.sgd(0.1), optax.squared_error), jf.Model(jnp.multiply, 2.0)
+        >>> data = jf.Dataset.from_tensor_slices(np.ones(5), np.zeros(5)).batch(2)
+        >>> empty = trainer.empty_totals(model, data)
+        >>> trainer.result(data.reduce(empty, lambda totals, batch: trainer.test_step(model, batch, totals)))
+        {'loss': 4.0}
+        """
+        batch = usual_batch(data, None) if isinstance(data, Dataset) else data
+        if batch is None:
+            raise DataError(
+                f"empty_totals: only reading tells the shapes of these batches, {data.element_spec}. Give it one."
+            )
+        after = jax.eval_shape(lambda *given: self.test_step(*given), model, batch)
+        empty = empty_totals(after, self._steps.metrics)
+        return jax.tree.map(lambda zero, like: jnp.full(like.shape, zero, like.dtype), empty, after)
 
     def result(self, totals: Totals) -> Logs:
         """The loss and metrics of all the batches that `test_step` added to `totals`."""

@@ -151,6 +151,7 @@ def test_microbatches_have_a_known_count_and_gather_nothing(source):
         Program(classifier(microbatches=count).lower(mlp, data, mesh=mesh_of(8)).compile())
         for count in (1, 4)
     )
+    assert len(parts.of_kind("dot", "custom-call")) == len(whole.of_kind("dot", "custom-call")) > 0
     assert set(parts.counts()) == {16, 4} and parts.waits() == []
     assert set(parts.collectives()) == {"all-reduce"}
 

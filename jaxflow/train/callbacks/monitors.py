@@ -232,7 +232,7 @@ class ModelCheckpoint(_Monitor):
         if self.save_best_only:
             super()._rehearse(figures)
         # With "[", the path picks from an array, whose shape is not known yet.
-        if "[" not in self.filepath and not (figures.validation_unknown and "{val_" in self.filepath):
+        if "[" not in self.filepath and not any(map(figures.may_gain, self.filepath.split("{")[1:])):
             self._path(0, dict.fromkeys(figures.ranks, 0.0))
 
 

@@ -10,7 +10,19 @@ import numpy as np
 
 from jaxflow.core.errors import DataError, UsageError
 from jaxflow.core.padding import Padded
-from jaxflow.train.aliases import Array, Figure, Outputs, PyTree, State, Sum, Targets, Weight
+from jaxflow.train.aliases import (
+    PREFIX,
+    Array,
+    Figure,
+    Metrics,
+    Outputs,
+    PyTree,
+    Ranks,
+    State,
+    Sum,
+    Targets,
+    Weight,
+)
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.totals import weighted
 from jaxflow.train.scoring.weights import align
@@ -20,6 +32,8 @@ from jaxflow.train.trees import parts_of
 @dataclass(frozen=True)
 class Metric(abc.ABC):
     """The base of the built-in metrics. A metric of your own needs only `init`, `update` and `result`.
+
+    Its `result` may be a dict: `{"mean": m}` from the metric named "error" is logged as `error_mean`.
 
     For a model with several outputs, `output` is the key or index of the one to measure. It picks
     from the targets and weights too, if they are a dict or tuple.
@@ -136,6 +150,16 @@ class Mean(Average):
                 "every output with every target. Give them one shape, as with outputs[:, 0]."
             )
         return self._add(state, values, weight)
+
+
+def ranks_of(metrics: Metrics) -> Ranks:
+    """The names of the figures, as far as they are known without calling a `result` of the user's."""
+    ranks = {}
+    for name, metric in metrics.items():
+        ranks[name] = metric._rank() if isinstance(metric, Metric) else 0
+        if not str(getattr(metric.result, "__module__", "")).startswith("jaxflow."):
+            ranks[f"{name}_"] = PREFIX
+    return ranks
 
 
 def accumulate(total: Sum, summarise: Callable[..., jax.Array], *columns: jax.Array) -> jax.Array:

@@ -103,7 +103,7 @@ def validation(
         """Trace a step, reading no data, so that a mistake shows now and not after an epoch."""
         stepper, ranks = training.stepper, {}
         for name, each in evaluations.items():
-            if (batch := _usual_batch(each.data, stepper.program.one_run(stepper.batch))) is not None:
+            if (batch := usual_batch(each.data, stepper.program.one_run(stepper.batch))) is not None:
                 with _naming(each.caller):
                     plan = program.plan((), batch, inputs(stepper), training.placement.platform)
                     ranks[name] = program.ranks(plan.totals)
@@ -151,7 +151,7 @@ def _naming(label: str, only_if: bool = True) -> Iterator[None]:
         raise
 
 
-def _usual_batch(data: Dataset, trained_on: Shapes) -> Shapes:
+def usual_batch(data: Dataset, trained_on: Shapes) -> Shapes:
     """The shapes of a batch of `data`, or None. A size that only reading would tell is the training batch's."""
     specs, structure = jax.tree.flatten(data._usual_spec)
     if not all(is_numeric(spec.dtype) for spec in specs):

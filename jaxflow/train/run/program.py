@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jaxflow.core.errors import UsageError
 from jaxflow.data.readers.feed import Batches
 from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Ranks, Shapes, State, StepInputs
-from jaxflow.train.metrics.metric import Mean, Metric
+from jaxflow.train.metrics.metric import Mean, ranks_of
 from jaxflow.train.model.staleness import Watch
 from jaxflow.train.run import windows
 from jaxflow.train.run.counted import counted_loop
@@ -112,7 +112,7 @@ class StepProgram:
         """The names that `result` will give, each with its number of axes."""
         names = [f"{name}_loss" for name in totals.losses if name]
         ranks = dict.fromkeys(["loss"] * bool(totals.losses) + names + sorted(totals.logs), 0)
-        return ranks | {name: m._rank() if isinstance(m, Metric) else 0 for name, m in self._metrics.items()}
+        return ranks | ranks_of(self._metrics)
 
     def batch_shapes(self, batches: Batches) -> Shapes:
         return shapes_of(self._first.eval_shape(batches))

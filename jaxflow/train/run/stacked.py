@@ -23,7 +23,8 @@ class StackedProgram(StepProgram):
     def _figures(self, totals: Totals) -> Logs:
         lanes = [jax.tree.map(lambda leaf, n=n: leaf[n], totals) for n in range(len(totals.steps))]
         figures = [StepProgram._figures(self, lane) for lane in lanes]
-        return {name: [lane[name] for lane in figures] for name in figures[0]}
+        names = dict.fromkeys(name for lane in figures for name in lane)
+        return {name: [lane.get(name, np.nan) for lane in figures] for name in names}
 
     def each_run(self, function: Callable) -> Callable:
         return jax.vmap(function)

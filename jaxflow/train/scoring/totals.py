@@ -10,7 +10,19 @@ import numpy as np
 
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import DataError, UsageError
-from jaxflow.train.aliases import Array, Batch, Logs, Metrics, Outputs, Params, State, Sum, Targets, Weight
+from jaxflow.train.aliases import (
+    Array,
+    Batch,
+    Figure,
+    Logs,
+    Metrics,
+    Outputs,
+    Params,
+    State,
+    Sum,
+    Targets,
+    Weight,
+)
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.weights import RowGuesses, Weighted, align, count_rows, product, unmasked
 
@@ -117,8 +129,8 @@ def total_loss(losses: dict[str, Share]) -> Array:
     return sum(part.mean for part in losses.values())
 
 
-def empty_totals(scores: Scores, metrics: Metrics) -> Totals:
-    """The totals before any step, for scores with these names."""
+def empty_totals(scores: Scores | Totals, metrics: Metrics) -> Totals:
+    """The totals before any step, with the names of these scores or totals."""
     zero = np.zeros((2, 2), sums.dtype())
     return Totals(
         steps=np.int32(0),
@@ -202,7 +214,24 @@ def figures_of(totals: Totals, metrics: Metrics, traced: bool = False) -> Logs:
     figures |= {f"{name}_loss": value for name, value in parts.items() if name}
     for name in sorted(totals.logs, key=lambda name: (name != "loss", name)):
         figures[name] = sums.mean(totals.logs[name])
-    figures |= {name: metric.result(totals.metrics[name]) for name, metric in metrics.items()}
+    figures |= _metric_figures(totals, metrics, taken=figures)
     if traced:
         return figures
     return {name: np.asarray(v) if np.ndim(v) else float(v) for name, v in figures.items()}
+
+
+def _metric_figures(totals: Totals, metrics: Metrics, taken: Logs) -> Logs:
+    """Each metric's result. That of "errors" which is `{"mean": m}` gives the figure `errors_mean`."""
+    figures: Logs = {}
+    for own, metric in metrics.items():
+        for name, value in _flattened(own, metric.result(totals.metrics[own])):
+            if name in figures or (name != own and name in taken):
+                raise UsageError(f"Two figures would be named {name!r}. Rename the metric {own!r}.")
+            figures[name] = value
+    return figures
+
+
+def _flattened(name: str, result: Figure) -> list[tuple[str, Figure]]:
+    if not isinstance(result, Mapping):
+        return [(name, result)]
+    return [pair for key, value in result.items() for pair in _flattened(f"{name}_{key}", value)]
