@@ -84,7 +84,8 @@ def pretrained(folder):
 def tokenizer_in(folder):
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # needed from version 1.0 on
 
 
 def complete(model, prompt, count):

@@ -116,7 +116,7 @@ def main():
         optax.softmax_cross_entropy_with_integer_labels,
         metrics={"accuracy": jf.metrics.Accuracy()},
     )
-    model = pretrained(classes=10)
+    model = pretrained(classes=10).train_only("fc.*" if args.quick else "*")
     run = trainer.fit(model, train, batch_size=32, steps=4 if args.quick else 220)
     print(trainer.evaluate(run.model, test.take(32) if args.quick else test, batch_size=32))
     run.model.save_weights("digits-resnet18.safetensors")

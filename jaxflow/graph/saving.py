@@ -125,7 +125,9 @@ def _store_model(arrays: dict[str, Any], model: Model, example: Any, mesh: Mesh 
 
     def apply(weights: Any, x: Any, key: Any = None, *, training: bool = False) -> Any:
         key = None if key is None else jax.random.wrap_key_data(key, impl="threefry2x32")
-        outputs, after = model.replace(**restore(weights)).apply(restore_x(x), key=key, training=training)
+        given = restore(weights)
+        thawed = model.tree_unflatten(forward, (given["params"], given["state"]))  # to keep every gradient
+        outputs, after = thawed.apply(restore_x(x), key=key, training=training)
         return (outputs, _storable(after.state)[0]) if training else outputs
 
     arguments = {"x": plain(x)} | ({} if is_plain else {"key": jax.ShapeDtypeStruct((2,), np.uint32)})

@@ -11,6 +11,7 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.keys import Seed
 from jaxflow.train.aliases import Array, Figure, Json, Params, State
+from jaxflow.train.model import freezing
 from jaxflow.train.model.model import Model
 
 
@@ -26,8 +27,8 @@ class DataPosition(NamedTuple):
 
 def with_average(model: Model, average: Params) -> Model:
     """`model` with averaged parameters, in the dtypes of its own."""
-    params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), average, model.params)
-    return model.replace(params=params)
+    params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), average, model._trained)
+    return model._with_trained(params)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +71,27 @@ jax.tree_util.register_dataclass(
     meta_fields=[],
     drop_fields=["_position"],
 )
+
+
+def parted_state(state: State) -> tuple[State, Params]:
+    """A run's state without its model's frozen parameters, and those, or None. Only the first is donated or saved."""
+    if not (isinstance(state, TrainState) and isinstance(state.model, Model) and state.model._patterns):
+        return state, None
+    trained, frozen = state.model._parted()
+    return state.replace(model=state.model.replace(params=trained)), frozen
+
+
+def joined_state(state: State, frozen: Params) -> State:
+    """The inverse of `parted_state`."""
+    if frozen is None:
+        return state
+    return state.replace(model=state.model.replace(params=freezing.filled(state.model.params, frozen)))
+
+
+def frozen_leaves(state: State) -> set[int]:
+    """Where the frozen parameters are in `jax.tree.leaves(state)`."""
+    leaves, structure = jax.tree.flatten(state)
+    return set(jax.tree.leaves(parted_state(structure.unflatten(range(len(leaves))))[1]))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

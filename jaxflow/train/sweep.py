@@ -16,8 +16,9 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
 from jaxflow.core.errors import ArgumentError, TraceError, UsageError
 from jaxflow.core.keys import Seed
-from jaxflow.train.aliases import Batch, Data, Figure, PyTree, State, StepInputs
+from jaxflow.train.aliases import Batch, Data, Figure, PyTree, State, StepInputs, TreeDef
 from jaxflow.train.checkpoint.checkpoint import as_checkpoint
+from jaxflow.train.checkpoint.digests import digest_of
 from jaxflow.train.hooks import Callback
 from jaxflow.train.model.model import Model
 from jaxflow.train.run.cursor import as_batches
@@ -27,11 +28,14 @@ from jaxflow.train.run.stacked import OutOfStep, StackedFeed, StackedProgram, st
 from jaxflow.train.run.steps import TrainerSteps, test_inputs
 from jaxflow.train.run.training import Job, Settings, Training
 from jaxflow.train.scoring.totals import Totals
-from jaxflow.train.state import Run, TrainState
+from jaxflow.train.state import Run, TrainState, frozen_leaves
 from jaxflow.train.trainer import Trainer, steps_of
 from jaxflow.train.trees import shapes_of
 
 Make = Callable[..., tuple[Trainer, Model]]
+Shared = dict[
+    int, jax.Array
+]  # frozen parameters that all runs have in common, by their place among the leaves
 Point = tuple[int, dict[str, float]]  # a run's seed and hyperparameters
 
 
@@ -150,40 +154,46 @@ def _untraceable(error: Exception) -> TraceError:
     )
 
 
+def _without_shared(leaves: list[jax.Array], shared: Shared) -> list[jax.Array]:
+    return [leaf for n, leaf in enumerate(leaves) if n not in shared]
+
+
+def _with_shared(own: list[jax.Array], shared: Shared) -> list[jax.Array]:
+    rest = iter(own)
+    return [shared[n] if n in shared else next(rest) for n in range(len(own) + len(shared))]
+
+
 class _Together:
-    """Trains groups of runs. Its state is the stacked leaves of theirs, since each has its own functions."""
+    """Trains groups of runs. Its state is the stacked leaves of theirs, since each has its own functions.
+
+    The `Shared` leaves are not stacked. They come with the runs' points, as the inputs of each step.
+    """
 
     def __init__(self, make: Make, data: Data, point: Point, given: Mapping[str, Any]) -> None:
         steps = steps_of(_make(make, *point)[0])
         self.make, self.settings = make, Settings.among(given)
         self.batches = as_batches(data, given["batch_size"], given["shuffle"])
         self.table = steps.class_weights(given["class_weight"])
-        self.training = StackedProgram(jax.vmap(self._train), steps.metrics)
-        testing = StackedProgram(jax.vmap(self._test, (0, 0, None, 0)), steps.metrics)
+        self.training = StackedProgram(jax.vmap(self._train, (0, 0, 0, (0, None))), steps.metrics)
+        testing = StackedProgram(jax.vmap(self._test, (0, 0, None, ((0, None), 0))), steps.metrics)
         self.validation = validation(
             testing, lambda stepper: (stepper.inputs, stepper.state), self.batches, given
         )
 
     def fit(self, points: list[Point]) -> list[Run]:
         seeds = [seed for seed, _ in points]
-        structures, leaves = [], []
-        for seed, hyperparams in points:
-            trainer, model = _make(self.make, seed, hyperparams)
-            state = trainer.init(model, seed)
-            structures.append(jax.tree.structure(state))
-            leaves.append(jax.tree.leaves(state))
-        if any(shapes_of(each) != shapes_of(leaves[0]) for each in leaves):
-            raise ArgumentError("sweep: the runs' models differ in shape. Make a sweep for each size.")
+        structures, leaves, shared = self._first_states(points)
         grid = jax.tree.map(lambda *values: narrow(values, "sweep: a seed or hyperparameter"), *points)
         job = Job(
             self.training,
-            step_inputs=lambda *place: grid,
+            step_inputs=lambda *place: (grid, shared),
             validation=self.validation,
-            params=lambda leaves: structures[0].unflatten(leaves).model.params,
+            params=lambda leaves: structures[0].unflatten(_with_shared(leaves, shared)).model._trained,
             make_feed=functools.partial(StackedFeed, seeds),
+            start=lambda given: given[0],
         )
         leaves = stack(leaves)
-        training = Training(job, leaves, self.batches, self.settings)
+        training = Training(job, (leaves, shared), self.batches, self.settings)
         del leaves
         whole = training.run()
         epoch = jax.device_put(np.int32(training.epoch))
@@ -192,22 +202,45 @@ class _Together:
             history = {name: [values[lane] for values in epochs] for name, epochs in whole.history.items()}
             position = training.position
             position = position and position._replace(feed=position.feed and position.feed[seeds[lane]])
-            state = structure.unflatten(own).replace(epoch=epoch, _position=position)
+            state = structure.unflatten(_with_shared(own, shared)).replace(epoch=epoch, _position=position)
             logs = {name: [_of_lane(x, lane) for x in values] for name, values in whole.logs.items()}
             runs.append(Run(state, history, *points[lane], logs))
         return runs
 
-    def _rebuild(self, point: Point, leaves: State) -> tuple[TrainerSteps, TrainState]:
+    def _first_states(self, points: list[Point]) -> tuple[list[TreeDef], list[list[jax.Array]], Shared]:
+        """The structure of each run's state, its own leaves, and the rest."""
+        structures, runs = [], []
+        for seed, hyperparams in points:
+            trainer, model = _make(self.make, seed, hyperparams)
+            state = trainer.init(model, seed)
+            leaves, structure = jax.tree.flatten(state)
+            if not runs:
+                first, shared = leaves, {n: leaves[n] for n in sorted(frozen_leaves(state))}
+            if shapes_of(leaves) != shapes_of(first) or not shared.keys() <= frozen_leaves(state):
+                raise ArgumentError(
+                    "sweep: the runs' models differ in shape, or in what they freeze. Make a sweep for each kind."
+                )
+            shared = {
+                n: x for n, x in shared.items() if leaves[n] is x or digest_of(leaves[n]) == digest_of(x)
+            }
+            structures.append(structure)
+            runs.append(
+                [shared.get(n, leaf) for n, leaf in enumerate(leaves)]
+            )  # which drops a copy of the base
+        return structures, [_without_shared(leaves, shared) for leaves in runs], shared
+
+    def _rebuild(self, inputs: tuple[Point, Shared], leaves: State) -> tuple[TrainerSteps, TrainState]:
+        point, leaves = inputs[0], _with_shared(leaves, inputs[1])
         try:
             trainer, model = _make(self.make, *point)
             return steps_of(trainer), jax.tree.structure(trainer.init(model)).unflatten(leaves)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError) as error:
             raise _untraceable(error) from error
 
-    def _train(self, leaves: State, totals: Totals | None, batch: Batch, point: Point) -> PyTree:
-        steps, state = self._rebuild(point, leaves)
+    def _train(self, leaves: State, totals: Totals | None, batch: Batch, inputs: StepInputs) -> PyTree:
+        steps, state = self._rebuild(inputs, leaves)
         state, totals, scores = advancing(steps.train, steps.metrics)(state, totals, batch, self.table)
-        return jax.tree.leaves(state), totals, scores
+        return _without_shared(jax.tree.leaves(state), inputs[1]), totals, scores
 
     def _test(self, nothing: State, totals: Totals | None, batch: Batch, inputs: StepInputs) -> PyTree:
         steps, state = self._rebuild(*inputs)

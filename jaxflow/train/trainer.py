@@ -127,7 +127,7 @@ class Trainer:
             validation=validation(
                 own.testing, lambda stepper: test_inputs(stepper.state), batches, arguments
             ),
-            params=lambda state: state.model.params,
+            params=lambda state: state.model._trained,
             describe=lambda state, batch: own.describe(state, batch, table),
             start=self._start,
         )
@@ -211,11 +211,11 @@ class Trainer:
         state, scores = self._steps.train(state, to_device(batch, "The batch"), None, None)
         logs = results(add_scores(None, scores, self._steps.metrics), self._steps.metrics)
         if not is_traced((state, logs)) and np.isfinite(logs["loss"]):
-            warn_of_nan_params(state.model.params)
+            warn_of_nan_params(state.model._trained)
         return state, logs
 
     def gradients(self, model: Model | TrainState, batch: Batch) -> Params:
-        """The gradient of the training loss, shaped like `model.params`.
+        """The gradient of the training loss, shaped like `model.params`, with None for those that are frozen.
 
         Given a state, it is the gradient that the next `step` would use; given a model, the first.
         For complex parameters it is the conjugate of `jax.grad`'s, which is what optax expects.

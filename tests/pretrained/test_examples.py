@@ -1,11 +1,13 @@
 """The examples that load real weights, against outputs that make_references.py stored from PyTorch."""
 
+import importlib
 import sys
 
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import logsumexp
 
 import jaxflow as jf
 from examples import gpt2, resnet
@@ -59,3 +61,27 @@ def test_the_resnet_script_trains_and_saves(tmp_path, monkeypatch):
     saved, first = load_file("digits-resnet18.safetensors"), resnet.pretrained(classes=10)
     assert np.isfinite(saved["fc.weight"]).all() and (saved["fc.weight"] != first.params["fc.weight"]).any()
     assert (saved["bn1.running_mean"] != first.state["bn1.running_mean"]).any()
+
+
+def test_lora_learns_and_saves_little_more_than_its_adapter(tmp_path, monkeypatch):
+    require_weights(gpt2.REPOSITORY)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["lora.py", "--quick"])
+    monkeypatch.setitem(sys.modules, "gpt2", gpt2)
+    lora = importlib.import_module("examples.lora")
+    with jax.numpy_rank_promotion("allow"):
+        run, validation = lora.main()
+        inputs, targets, weight = validation.to_arrays()
+        logits = lora.merged(run.model).predict(inputs)
+    first, last = run.history["val_perplexity"]
+    assert last < first / 2
+    # Training validated in padded batches of 2. This is one batch of all, through the merged weights.
+    losses = (logsumexp(logits, -1) - np.take_along_axis(logits, targets[..., None], -1)[..., 0]) * weight
+    assert len(weight) % 2 and last == pytest.approx(np.exp(losses.sum() / weight.sum()), rel=1e-3)
+    tokenizer = gpt2.tokenizer_in(gpt2.download())
+    counted = tokenizer.decode([each for each in targets[weight > 0].tolist() if each != gpt2.END_OF_TEXT])
+    assert sorted(counted.split()) == sorted(answer.strip() for _, answer in list(lora.dates(1000))[:6])
+    adapter = 6 * lora.RANK * (768 + 2304) * 4
+    assert (
+        3 * adapter < max(each.stat().st_size for each in (tmp_path / "lora-quick").iterdir()) < 3.1 * adapter
+    )

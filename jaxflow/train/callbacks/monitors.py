@@ -18,7 +18,7 @@ from jaxflow.train.aliases import Array, Logs, PyTree, Ranks, State
 from jaxflow.train.checkpoint.best import check_monitored, direction
 from jaxflow.train.checkpoint.leaves import by_name, named_leaves, placed_like, signature_of, with_weights
 from jaxflow.train.hooks import Callback, Figures
-from jaxflow.train.state import TrainState
+from jaxflow.train.state import TrainState, joined_state, parted_state
 
 WEIGHTS_VERSION = 1
 
@@ -95,20 +95,22 @@ class EarlyStopping(_Monitor):
             return
         if self._improves(epoch, logs):
             if self.restore_best_weights:
-                self._weights = jax.tree.leaves(_weights(self.state))
+                self._weights = jax.tree.leaves(_weights(parted_state(self.state)[0]))
         elif self.wait >= self.patience:
             self.stop_training, self.stopped_epoch = True, epoch
 
     def on_train_end(self, logs: Logs) -> State:
         if self._weights is None:
             return None
-        state = self.state
+        state, frozen = parted_state(self.state)
         structure, weights = jax.tree.structure(_weights(state)), self._weights
         if isinstance(state, TrainState):
             # A checkpoint may be from before the run had averaged weights, which start as the parameters.
             weights = (weights + weights)[: structure.num_leaves]
         best = structure.unflatten(weights)
-        return state.replace(model=best[0], ema=best[1]) if isinstance(state, TrainState) else best
+        if not isinstance(state, TrainState):
+            return best
+        return joined_state(state.replace(model=best[0], ema=best[1]), frozen)
 
     def set_state(self, state: PyTree) -> None:
         super().set_state(state)

@@ -15,6 +15,7 @@ from jaxflow.core.processes import Processes
 from jaxflow.train.aliases import PyTree
 from jaxflow.train.checkpoint.backend import Backend, Snapshot, Wanted
 from jaxflow.train.checkpoint.best import KeepBest, direction
+from jaxflow.train.checkpoint.digests import check_loadable
 from jaxflow.train.checkpoint.folder import SafetensorsFolder
 from jaxflow.train.checkpoint.identity import optimizer_signature
 from jaxflow.train.checkpoint.leaves import (
@@ -27,7 +28,7 @@ from jaxflow.train.checkpoint.leaves import (
 )
 from jaxflow.train.checkpoint.orbax_folder import OrbaxFolder, import_orbax
 from jaxflow.train.model.model import Model
-from jaxflow.train.state import TrainState, with_average
+from jaxflow.train.state import TrainState
 
 _BACKENDS: dict[str, type[Backend]] = {each.name: each for each in (SafetensorsFolder, OrbaxFolder)}
 CHANGES = ("data", "optimizer", "seed", "step")
@@ -82,7 +83,8 @@ class Checkpoint:
         """`model` with the newest saved values, or with those that `keep_best` kept, each placed as its own is.
 
         From `fit`, a `Model` gets the weights (the averaged ones, with `ema`), and a `TrainState` everything.
-        From `loop`, give a state like the one that it started from.
+        From `loop`, give a state like the one that it started from. Parameters that the run froze are not
+        saved, so `model` must already have their values.
         """
         if not all(
             hasattr(x, "dtype") or isinstance(x, int | float | complex) for x in jax.tree.leaves(model)
@@ -152,10 +154,10 @@ def _check_for_orbax(directory: PathLike, storage_options: StorageOptions) -> No
 def _trained_model(model: Model, snapshot: Snapshot) -> Model:
     saved = {k: v for k, v in snapshot.info["model"].items() if k.startswith("state.model")}
     loaded = with_weights(model, "state.model", saved, snapshot.arrays, snapshot.source)
-    averaged = from_named(loaded.params, snapshot.arrays, "state.ema")
-    return with_average(
-        model.replace(state=placed_like(loaded.state, model.state)), placed_like(averaged, model.params)
-    )
+    check_loadable(snapshot.info.get("frozen", {}), by_name(model, "state.model"), snapshot.source)
+    averaged = placed_like(from_named(loaded.params, snapshot.arrays, "state.ema"), model.params)
+    params = jax.tree.map(lambda mean, like: mean.astype(jax.typeof(like).dtype), averaged, model.params)
+    return model.replace(params=params, state=placed_like(loaded.state, model.state))
 
 
 def _whole_state(state: PyTree, snapshot: Snapshot) -> PyTree:
@@ -171,4 +173,5 @@ def _whole_state(state: PyTree, snapshot: Snapshot) -> PyTree:
         }
     if difference := signature_difference(saved, own):
         raise StateError(f"{snapshot.source} holds another state: {difference}")
+    check_loadable(info.get("frozen", {}), by_name(state, "state"), snapshot.source)
     return placed_like(from_named(state, arrays, "state"), state)

@@ -12,7 +12,7 @@ from jaxflow.train.checkpoint import version1
 from jaxflow.train.checkpoint.backend import Backend, Complete, Snapshot, Wanted
 from jaxflow.train.checkpoint.copies import gathered
 
-VERSION = 2
+VERSION = 3
 
 
 class SafetensorsFolder(Backend):

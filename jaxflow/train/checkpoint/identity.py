@@ -60,11 +60,15 @@ class RunIdentity:
             "identity": self._parts,
         }
 
+    def check_model(self, snapshot: Snapshot) -> None:
+        if found := signature_difference(snapshot.info["model"], self._model):
+            raise StateError(
+                f"{snapshot.source} was saved for another model: {found} Use a new folder for a new run."
+            )
+
     def compare(self, snapshot: Snapshot, state: State, allowed: Set[str]) -> Changes:
         """Refuse a snapshot that differs in more than the `allowed` parts, and warn if that is in doubt."""
         info, source = snapshot.info, snapshot.source
-        if found := signature_difference(info["model"], self._model):
-            raise StateError(f"{source} was saved for another model: {found} Use a new folder for a new run.")
         saved, changed = info["identity"], set()
         comparison = Comparison(self._data, lambda: self._weights_passed(snapshot))
 

@@ -57,12 +57,14 @@ def placed_like(tree: PyTree, template: PyTree) -> PyTree:
     """`tree`, which has been read from a file, with each leaf where that of `template` was put."""
 
     def place(leaf: Array, like: Array) -> jax.Array:
+        if leaf is like and isinstance(leaf, jax.Array):  # it was not read
+            return leaf
         if is_key(leaf):
             return jax.random.wrap_key_data(
                 place(jax.random.key_data(leaf), like), impl=jax.random.key_impl(leaf)
             )
-        if isinstance(leaf, jax.Array) and names_axes(leaf.sharding):  # it was read by shards, or not at all
-            return leaf if leaf is like else shards_moved(leaf, like.sharding)
+        if isinstance(leaf, jax.Array) and names_axes(leaf.sharding):  # it was read by shards
+            return shards_moved(leaf, like.sharding)
         return from_host(jax.device_get(leaf), chosen_sharding(like))
 
     return jax.tree.map(place, tree, template)

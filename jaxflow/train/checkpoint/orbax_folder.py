@@ -24,7 +24,7 @@ from jaxflow.train.checkpoint.checksums import checksum_table, first_damaged
 from jaxflow.train.checkpoint.copies import host_copy, on_host
 from jaxflow.train.trees import is_key
 
-VERSION = 1
+VERSION = 2
 # What is not on the devices. It is written last and removed first, so a folder without it does not count.
 _RECORD = "jaxflow.safetensors"
 # A run that has failed waits no longer than this for its last write, which a lost process would never let end.

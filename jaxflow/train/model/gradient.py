@@ -29,7 +29,7 @@ class Gradient(NamedTuple):
 
     def updated(self, params: Params) -> Model:
         """The model after the step, given the optimiser's `params`."""
-        return _with_leaves(self.scored.model.replace(params=params), self.overwritten)
+        return _with_leaves(self.scored.model._with_trained(params), self.overwritten)
 
 
 def differentiate(loss: LossOfModel, model: Model) -> Gradient:
@@ -37,10 +37,10 @@ def differentiate(loss: LossOfModel, model: Model) -> Gradient:
     marked = {path: leaf for path, leaf in jax.tree.leaves_with_path(model) if _OVERWRITTEN in path}
 
     def at(params: Params, leaves: list[jax.Array]) -> tuple[jax.Array, Scored]:
-        return loss(_with_leaves(model.replace(params=params), dict(zip(marked, leaves, strict=True))))
+        return loss(_with_leaves(model._with_trained(params), dict(zip(marked, leaves, strict=True))))
 
     leaves = list(map(jnp.asarray, marked.values()))
-    (value, scored), (gradients, nexts) = jax.value_and_grad(at, (0, 1), has_aux=True)(model.params, leaves)
+    (value, scored), (gradients, nexts) = jax.value_and_grad(at, (0, 1), has_aux=True)(model._trained, leaves)
     # An objective may return a model with other parameters, but only its state is kept.
     scored = scored._replace(model=model.replace(state=scored.model.state))
     overwritten = dict(zip(marked, nexts, strict=True))

@@ -61,11 +61,11 @@ class Microbatches:
         """The gradient of the whole batch's loss, by the chain rule through the sums over its parts."""
 
         def losses_at(params: Params) -> dict[str, Share]:
-            return self.scored(score, model.replace(params=params), batch, key, training=True).scores.losses
+            return self.scored(score, model._with_trained(params), batch, key, training=True).scores.losses
 
         # The slope for a loss's sum is 1 over the batch's weight. That for its weight is used only if parameters
         # set the weights. So this pass is compiled down to adding up weights, unless they need the model.
-        slopes = jax.grad(total_loss)(losses_at(model.params))
+        slopes = jax.grad(total_loss)(losses_at(model._trained))
 
         def visit(carry: _Carry, number: Array, part: Batch) -> PyTree:
             def loss(model: Model) -> tuple[Array, Scored]:
@@ -73,7 +73,7 @@ class Microbatches:
                 return optax.tree.vdot(slopes, scored.scores.losses), scored
 
             found = differentiate(loss, model.replace(state=carry.state))
-            scored = found.scored._replace(model=found.updated(model.params))
+            scored = found.scored._replace(model=found.updated(model._trained))
             return self._noted(carry, scored, _unless_empty(found))
 
         visited = over_parts(visit, self._first(model), batch, self.count)
@@ -82,7 +82,7 @@ class Microbatches:
         return Gradient(
             value,
             scored,
-            optax.tree.cast_like(gradients, model.params),
+            optax.tree.cast_like(gradients, model._trained),
             {},
             lambda params: total_loss(losses_at(params)),
         )

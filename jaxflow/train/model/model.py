@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxflow.core.arguments import integer
+from jaxflow.core.device import is_traced
 from jaxflow.core.errors import UsageError
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Seed
@@ -14,7 +15,7 @@ from jaxflow.core.paths import Paths, StorageOptions, locate
 from jaxflow.train.aliases import Applied, Array, Batch, Data, Module, Outputs, Params, PyTree, State
 from jaxflow.train.axes import on_either_axes
 from jaxflow.train.hooks import Callback
-from jaxflow.train.model import adapters, weights
+from jaxflow.train.model import adapters, freezing, weights
 from jaxflow.train.model.names import array_names
 from jaxflow.train.model.staleness import inference
 from jaxflow.train.predict import predict
@@ -33,6 +34,13 @@ class _Stateless:
         return [self.apply]
 
 
+class _PartlyFrozen(NamedTuple):
+    """What a model's tree structure holds in place of its function, after `train_only`."""
+
+    forward: Callable[..., Applied]
+    patterns: freezing.Patterns
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Model:
     """`apply(params, x)`, which takes a batch, with its parameters. An immutable pytree.
@@ -44,7 +52,14 @@ class Model:
     [0.0, 3.0, 6.0]
     """
 
-    __slots__ = ("__weakref__", "_forward", "_params", "_state")
+    __slots__ = ("__weakref__", "_forward", "_params", "_patterns", "_state")
+
+    _patterns: freezing.Patterns
+
+    def __new__(cls, *arguments: object, **named: object) -> "Model":
+        model = object.__new__(cls)
+        model._patterns = ()  # here, since a model that an earlier release pickled has none
+        return model
 
     def __init__(self, apply: Callable[[Params, Batch], Outputs], params: Params) -> None:
         _check_parts(apply, params, None)
@@ -92,7 +107,7 @@ class Model:
 
     @property
     def params(self) -> Params:
-        """The arrays that an optimiser trains."""
+        """The arrays that an optimiser trains, and any that `train_only` has frozen."""
         return self._params
 
     @property
@@ -103,7 +118,35 @@ class Model:
     def replace(self, *, params: Params = _UNCHANGED, state: State = _UNCHANGED) -> "Model":
         """The same function with other parameters or state."""
         params = self._params if params is _UNCHANGED else params
-        return self.tree_unflatten(self._forward, (params, self._state if state is _UNCHANGED else state))
+        return self.tree_unflatten(self._static, (params, self._state if state is _UNCHANGED else state))
+
+    def train_only(self, *patterns: str) -> "Model":
+        """The same model, in which only parameters whose names match one of the `fnmatch` patterns are trained.
+
+        The names are those of `save_weights`. The other parameters get no gradient and no optimiser state, `fit`
+        does not copy them, and a checkpoint holds only their digests. `train_only("*")` trains all again.
+
+        >>> model = jf.models.mlp([4, 8, 2]).train_only("1.*")
+        >>> model
+        Model(58 parameters, of which 18 are trained, 0 values of state)
+        """
+        static = _PartlyFrozen(self._forward, freezing.checked(patterns, self._forward, self._params))
+        return self.tree_unflatten(static, (self._params, self._state))
+
+    @property
+    def _trained(self) -> Params:
+        """`params`, with None for each that is frozen. It is what an optimiser sees."""
+        return self._parted()[0]
+
+    def _parted(self) -> tuple[Params, Params]:
+        return freezing.parted(self._patterns, self._forward, self._params)
+
+    def _with_trained(self, trained: Params) -> "Model":
+        return self.replace(params=freezing.filled(trained, self._params) if self._patterns else trained)
+
+    @property
+    def _static(self) -> object:
+        return _PartlyFrozen(self._forward, self._patterns) if self._patterns else self._forward
 
     def __call__(self, x: Batch) -> Outputs:
         """The outputs for a batch, in inference mode."""
@@ -128,7 +171,11 @@ class Model:
             params, state, key = held
             return self._forward(params, state, x, key=key, training=training)
 
-        result = on_either_axes(forward, (self._params, self._state, key), x)
+        params = self._params
+        if self._patterns and is_traced(params):
+            trained, frozen = self._parted()
+            params = freezing.filled(trained, jax.lax.stop_gradient(frozen))
+        result = on_either_axes(forward, (params, self._state, key), x)
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(
                 f"The function of Model.stateful must return (outputs, state), not {type(result).__name__}."
@@ -211,19 +258,20 @@ class Model:
         def count(tree: PyTree) -> int:
             return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree))
 
-        return f"Model({count(self._params):,} parameters, {count(self._state):,} values of state)"
+        trained = f"of which {count(self._trained):,} are trained, " if self._patterns else ""
+        return f"Model({count(self._params):,} parameters, {trained}{count(self._state):,} values of state)"
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         name = jax.tree_util.GetAttrKey
-        return ((name("params"), self._params), (name("state"), self._state)), self._forward
+        return ((name("params"), self._params), (name("state"), self._state)), self._static
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._params, self._state), self._forward
+        return (self._params, self._state), self._static
 
     @classmethod
-    def tree_unflatten(cls, forward: Any, children: PyTree) -> "Model":
+    def tree_unflatten(cls, static: Any, children: PyTree) -> "Model":
         model = object.__new__(cls)
-        model._forward = forward
+        model._forward, model._patterns = static if isinstance(static, _PartlyFrozen) else (static, ())
         model._params, model._state = children
         return model
 

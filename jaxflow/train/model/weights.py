@@ -2,7 +2,7 @@
 
 import collections
 import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import jax
@@ -17,11 +17,10 @@ from jaxflow.core.paths import Location, Paths, StorageOptions
 from jaxflow.core.processes import Processes, from_host, whole
 from jaxflow.core.tensor_files import Tensor, read_tensors, require_storable, widest_first
 from jaxflow.train.aliases import Array
+from jaxflow.train.model.names import listed
 from jaxflow.train.model.weight_files import find_weights, write_weights
 
 Rename: TypeAlias = Callable[[str, np.ndarray], tuple[str, Array] | Mapping[str, Array] | None]
-
-_MOST_LISTED = 20  # names of each kind in an error
 
 
 def load(
@@ -76,12 +75,6 @@ def save(arrays: Mapping[str, Array], target: Location, max_shard_bytes: int) ->
                 collections.deque(values, maxlen=0)  # Every process takes part in gathering each array.
                 if failure := processes.first(failure):
                     processes.refuse(FileError(failure))
-
-
-def listed(items: Iterable[str]) -> str:
-    items = list(items)
-    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
 
 
 class _Match:

@@ -20,7 +20,7 @@ from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Mode, StepProgram, Tally
 from jaxflow.train.run.splitting import check_maker, sizing
 from jaxflow.train.run.steps import check_model
-from jaxflow.train.state import TrainState
+from jaxflow.train.state import TrainState, parted_state
 from jaxflow.train.trees import shapes_of
 
 
@@ -43,12 +43,13 @@ def lower(
     with placement.tracing():
         plan = program.plan(state, program.batch_shapes(batches), inputs, placement.platform)
         state = jax.tree.map(lambda leaf, like: leaf.update(dtype=like.dtype), state, plan.state)
+        state, frozen = parted_state(state)
         most = min([1 if step_logs else chunk or plan.steps, *map(len, jax.tree.leaves(batches.own))])
         mode = Mode(plan.looped, plan.count_for(most), step_logs, hooks.halts, placement.shardings(state))
         carried, bounds = plan.carried(0, hooks.log_every(log_every)), np.zeros(2, np.int32)
         tally = Tally(plan.totals, np.False_ if plan.weighted else None, carried=carried)
         return program.run.lower(
-            mode, state, placement.shapes(tally), inputs, batches, placement.shapes(bounds)
+            mode, state, placement.shapes(tally), inputs, batches, placement.shapes(bounds), frozen
         )
 
 

@@ -12,7 +12,18 @@ from jax.sharding import NamedSharding
 
 from jaxflow.core.errors import UsageError
 from jaxflow.data.readers.feed import Batches
-from jaxflow.train.aliases import Array, Batch, Logs, Metrics, PyTree, Ranks, Shapes, State, StepInputs
+from jaxflow.train.aliases import (
+    Array,
+    Batch,
+    Logs,
+    Metrics,
+    Params,
+    PyTree,
+    Ranks,
+    Shapes,
+    State,
+    StepInputs,
+)
 from jaxflow.train.metrics.metric import Mean, ranks_of
 from jaxflow.train.model.staleness import Watch
 from jaxflow.train.run import windows
@@ -20,6 +31,7 @@ from jaxflow.train.run.counted import counted_loop
 from jaxflow.train.run.windows import Carried, Table, Window
 from jaxflow.train.scoring.totals import Scores, Totals, add_scores, empty_totals, figures_of, has_diverged
 from jaxflow.train.scoring.weights import count_rows
+from jaxflow.train.state import joined_state, parted_state
 from jaxflow.train.trees import shapes_of
 
 # step(state, batch, index within the epoch, step inputs) -> (state, scores)
@@ -146,14 +158,27 @@ class StepProgram:
         return Plan(after, empty, looped, counts, steps, weighted, has_gradients, platform == "cpu")
 
     def _run(
-        self, mode: Mode, state: State, tally: Tally, inputs: StepInputs, batches: Batches, bounds: Array
+        self,
+        mode: Mode,
+        state: State,
+        tally: Tally,
+        inputs: StepInputs,
+        batches: Batches,
+        bounds: Array,
+        frozen: Params = None,
     ) -> tuple[State, Tally]:
-        """`bounds[1]` steps from batch `bounds[0]`. All counts have one loop body, so any cut gives the same bits."""
+        """`bounds[1]` steps from batch `bounds[0]`. All counts have one loop body, so any cut gives the same bits.
+
+        `state` and `frozen` are those of `parted_state`.
+        """
 
         def step(taken: Array, kept: State, before: Tally) -> tuple[State, Tally]:
-            given, step_inputs = jax.tree.map(_in_memory, (kept, inputs))
+            given, base, step_inputs = jax.tree.map(_in_memory, (kept, frozen, inputs))
             batch = batches.at(bounds[0] + taken)
-            state, totals, scores = self._advance(given, before.totals, batch, step_inputs)
+            state, totals, scores = self._advance(
+                joined_state(given, base), before.totals, batch, step_inputs
+            )
+            state = parted_state(state)[0]
             after = Tally(
                 totals._replace(diverged=has_diverged(scores)) if mode.halts else totals,
                 None if before.hid_nan is None else before.hid_nan | scores.hid_nan.any(),

@@ -14,11 +14,12 @@ from jaxflow.core.thread_settings import ThreadSettings
 from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
 from jaxflow.train.checkpoint.backend import Snapshot, Wanted
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of, best_of
+from jaxflow.train.checkpoint.digests import check_same_frozen, digest_of, frozen_by_name
 from jaxflow.train.checkpoint.identity import RunIdentity, optimizer_signature
 from jaxflow.train.checkpoint.leaves import by_name, decode, encode, from_named, named_leaves, signature_of
 from jaxflow.train.checkpoint.position import position_arrays, saved_position
 from jaxflow.train.scoring.totals import Totals
-from jaxflow.train.state import DataPosition, TrainState
+from jaxflow.train.state import DataPosition, TrainState, parted_state
 
 History: TypeAlias = dict[str, list[Figure]]
 
@@ -42,11 +43,14 @@ class Resumer:
         self._backend = backend_of(checkpoint, processes)
         self._keep_best = best_of(checkpoint)
         self._best: Json = None  # the entry of the last snapshot that says which is the best so far
+        self._frozen: dict[str, str] = {}  # the digests that are saved in place of frozen parameters
         self._pending: Future[None] | None = None
 
     def find(self, state: State) -> Snapshot | None:
         """Claim the folder, and give its latest snapshot. One from another run is refused."""
-        require_storable(by_name(state, "state"), "A checkpoint")
+        stored = by_name(parted_state(state)[0], "state")
+        require_storable(stored, "A checkpoint")
+        self._frozen = {name: digest_of(array) for name, array in frozen_by_name(state).items()}
         processes, directory = self._processes, self.checkpoint.directory
         if processes.highest([not self._backend.claim()])[0]:
             processes.refuse(
@@ -55,7 +59,7 @@ class Resumer:
                     "Give each run a folder of its own, or stop the other one."
                 )
             )
-        snapshot = self._backend.latest(Wanted(by_name(state, "state")))
+        snapshot = self._backend.latest(Wanted(stored))
         step = snapshot.info["step"] if snapshot else -1
         if sum(processes.highest([step, -step])):
             processes.refuse(
@@ -64,6 +68,8 @@ class Resumer:
                 )
             )
         if snapshot:
+            self.identity.check_model(snapshot)
+            check_same_frozen(snapshot.info.get("frozen", {}), self._frozen, snapshot.source)
             self._changes = self.identity.compare(snapshot, state, self.checkpoint.allow_changes)
         return snapshot
 
@@ -98,7 +104,7 @@ class Resumer:
         history: Callable[[], History | None],
     ) -> None:
         """Start writing, with no wait for the device. `history` is called later, and None from it calls this off."""
-        arrays = named_leaves(state, "state") | named_leaves(totals, "totals")
+        arrays = named_leaves(parted_state(state)[0], "state") | named_leaves(totals, "totals")
         arrays |= position_arrays(moment.position) if moment.position else {}
         states = {name: each for name, each in moment.callbacks.items() if each is not None}
         info = {
@@ -107,6 +113,7 @@ class Resumer:
             "steps_in_epoch": moment.steps_in_epoch,
             "callbacks": {name: encode(each, f"callbacks.{name}", arrays) for name, each in states.items()},
             "totals": signature_of(totals, "totals"),
+            "frozen": self._frozen,
             "logs": encode(moment.logs, "logs", arrays),
         } | self.identity.record(state, batch)
 

@@ -18,6 +18,7 @@ from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Mode, Plan, StepProgram, Tally
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.scoring.totals import Totals, check_labels
+from jaxflow.train.state import joined_state, parted_state
 
 
 @dataclass
@@ -67,7 +68,11 @@ class Stepper:
             plan.state,
         )
         self._mode = Mode(
-            plan.looped, None, self._step_logs, self._halts, self.placement.shardings(self.state)
+            plan.looped,
+            None,
+            self._step_logs,
+            self._halts,
+            self.placement.shardings(parted_state(self.state)[0]),
         )
         self._empty = self.placement.put(plan.totals)
         self.hid_nan = self._nothing_hidden = self.placement.put(np.False_) if plan.weighted else None
@@ -142,14 +147,17 @@ class Stepper:
         while start < stop:
             mode = self._mode._replace(steps=plan.count_for(stop - start))
             count = mode.steps or stop - start
-            self.state, (totals, self.hid_nan, last, carried, table) = self.program.run(
+            state, frozen = parted_state(self.state)
+            state, (totals, self.hid_nan, last, carried, table) = self.program.run(
                 mode,
-                self.state,
+                state,
                 Tally(totals, self.hid_nan, carried=self.logbook.carried if self.logbook else None),
                 self.inputs,
                 batches,
                 self._bounds(start, count),
+                frozen,
             )
+            self.state = joined_state(state, frozen)
             start, self.totals, self.steps = start + count, totals, self.steps + count
             if self.logbook:
                 self.logbook.note(count, carried, table)

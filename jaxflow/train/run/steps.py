@@ -70,8 +70,8 @@ class TrainerSteps:
         # An optimiser makes its state from Python scalars, which a transfer guard would refuse.
         with jax.transfer_guard("allow"):
             model = jax.tree.map(lambda leaf: strong(jnp.asarray(leaf)), model)
-            opt_state, words = self._optimizer.init(model.params), seed_words(seed)
-            scored = self._optimizer.scored_params(opt_state, model.params)
+            opt_state, words = self._optimizer.init(model._trained), seed_words(seed)
+            scored = self._optimizer.scored_params(opt_state, model._trained)
             averages = self._ema is not None or scored is not None
             return TrainState(
                 model=model,
@@ -80,7 +80,7 @@ class TrainerSteps:
                 epoch=jax.device_put(np.int32(0)),
                 seed=jnp.asarray(words) if is_traced(seed) else jax.device_put(np.array(words)),
                 lr_scale=jax.device_put(np.float32(1)),
-                ema=jax.tree.map(widened, model.params) if averages else None,
+                ema=jax.tree.map(widened, model._trained) if averages else None,
             )
 
     def _loss(
@@ -107,13 +107,13 @@ class TrainerSteps:
     def train(self, state: TrainState, batch: Batch, index: Array, table: Array) -> tuple[TrainState, Scores]:
         """One update. `table` has the class weights, or is None."""
         found = self.differentiate(state.model, batch, state.step, state.seed, table)
-        params, opt_state = self._optimizer.step(found, state.opt_state, state.model.params, state.lr_scale)
+        params, opt_state = self._optimizer.step(found, state.opt_state, state.model._trained, state.lr_scale)
         model = found.updated(params)
-        scored = self._optimizer.scored_params(opt_state, model.params)
+        scored = self._optimizer.scored_params(opt_state, model._trained)
         if self._ema is None:
             ema = None if scored is None else optax.tree.cast_like(scored, state.ema)
         else:
-            rate, latest = 1 - self._ema, model.params if scored is None else scored
+            rate, latest = 1 - self._ema, model._trained if scored is None else scored
             ema = jax.tree.map(lambda mean, param: mean + rate * (param - mean), state.ema, latest)
         scores = found.scored.scores
         if (hidden := hides_nan(found.scored.weighted)) is not None:
@@ -145,7 +145,7 @@ class TrainerSteps:
                 return value, scored.model.state, add_scores(None, scored.scores, self.metrics)
 
         leaves, structure = jax.tree.flatten((state, batch))
-        params, shapes = state.model.params, (structure, *leaves)
+        params, shapes = state.model._trained, (structure, *leaves)
         if shapes not in self._identities:
             self._identities[shapes] = (
                 program_identity(update, params, params),

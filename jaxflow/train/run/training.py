@@ -33,7 +33,7 @@ from jaxflow.train.run.span import Span, optional_count
 from jaxflow.train.run.stepper import Stepper
 from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.scoring.totals import Totals
-from jaxflow.train.state import DataPosition, Run, TrainState
+from jaxflow.train.state import DataPosition, Run, TrainState, frozen_leaves
 
 # The input is named as the bottleneck once the device has waited this long, and for this share of the run.
 STARVED_SECONDS, STARVED_SHARE = 1.0, 0.5
@@ -223,6 +223,7 @@ class Training:
             "log_every": self.logbook.every,
             "use of on_logs": self.logbook.every and self.hooks.listens_to_logs(),
             "use of TerminateOnNaN": self.hooks.halts,
+            "number of frozen arrays": len(frozen_leaves(self.stepper.state)),
             "use of a checkpoint": self.checkpoint is not None,
             "every_steps": self.checkpoint and self.checkpoint.every_steps,
         }
@@ -238,7 +239,7 @@ class Training:
     def _step_inputs(self) -> StepInputs:
         cursor = self.cursor
         place = (cursor.number, cursor.taken - self.stepper.steps) if self.counts_passes else (self.epoch, 0)
-        return self.placement.put(self.job.step_inputs(self.seed, *place))
+        return self.placement.view(self.job.step_inputs(self.seed, *place))
 
     def _resume(self, resumer: Resumer, snapshot: Snapshot) -> None:
         stepper = self.stepper
