@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxflow.core import keys
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.train.model.model import Model
 
 __all__ = ["cnn", "mlp"]
@@ -25,7 +25,9 @@ def mlp(sizes: Sequence[int], seed: keys.Seed = 0) -> Model:
     (5, 10)
     """
     if np.ndim(sizes) != 1 or len(sizes) < 2:
-        raise ArgumentError(f"mlp takes the sizes from input to output, such as [784, 128, 10], not {sizes}.")
+        raise ArgumentError(
+            f"mlp takes the sizes from input to output, such as [784, 128, 10], not {shown(sizes)}."
+        )
     shapes = list(itertools.pairwise(integer(size, "A size of mlp", 1) for size in sizes))
     return Model(_mlp, _layers(shapes, seed))
 
@@ -39,7 +41,9 @@ def cnn(input_shape: Sequence[int], classes: int, seed: keys.Seed = 0) -> Model:
     (5, 10)
     """
     if np.ndim(input_shape) != 1 or len(input_shape) not in (2, 3):
-        raise ArgumentError(f"cnn takes (height, width) or (height, width, channels), not {input_shape}.")
+        raise ArgumentError(
+            f"cnn takes (height, width) or (height, width, channels), not {shown(input_shape)}."
+        )
     height, width, channels = (integer(size, "A size in input_shape", 1) for size in (*input_shape, 1)[:3])
     features = math.ceil(height / 4) * math.ceil(width / 4) * 32
     shapes = [(3, 3, channels, 16), (3, 3, 16, 32), (features, 128), (128, integer(classes, "classes", 1))]

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
@@ -17,7 +17,7 @@ def integer(value: Any, name: str, minimum: int | None = None) -> int:
             raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise UsageError(f"{name} must be an integer, not {value!r}.") from None
+        raise UsageError(f"{name} must be an integer, not {shown(value)}.") from None
     if minimum is not None and number < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {number}.")
     return number

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflow.core.aliases import Array, Element, TreeDef
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
 from jaxflow.core.sequences import Sequences, compacted
@@ -73,11 +74,20 @@ def dense(column: Any, place: str) -> np.ndarray:
     return np.array([np.asarray(item) for item in column], dtype=column[0].dtype)
 
 
+def leaves_like(structure: TreeDef, tree: Element) -> list[Array]:
+    """`structure.flatten_up_to(tree)`, whose own error would print all of `tree`."""
+    try:
+        return structure.flatten_up_to(tree)  # type: ignore[no-any-return]
+    except ValueError:
+        found = jax.tree.structure(tree, is_leaf=lambda node: isinstance(node, list))
+        raise ValueError(f"it has the structure {found}, not {structure}") from None
+
+
 def block_of(elements: Sequence[Any], place: str) -> Any:
     """The block of one or more elements whose leaves are NumPy values."""
     structure = jax.tree.structure(elements[0])
     try:
-        rows = [structure.flatten_up_to(element) for element in elements]
+        rows = [leaves_like(structure, element) for element in elements]
     except ValueError as error:
         raise DataError(f"{place}: elements must have one structure ({error})") from error
     return structure.unflatten([column_of(items) for items in zip(*rows, strict=True)])

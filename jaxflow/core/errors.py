@@ -1,5 +1,29 @@
 """Every error derives from `Error` and from the built-in that fits it."""
 
+import reprlib
+
+import jax
+import numpy as np
+
+_MOST_ITEMS = 8
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 2, 100, 100
+        self.maxtuple = self.maxlist = self.maxdict = self.maxset = _MOST_ITEMS
+
+    def repr1(self, x: object, level: int) -> str:
+        if isinstance(x, np.ndarray | jax.Array) and x.size > _MOST_ITEMS:
+            return f"an array of {x.dtype}{list(x.shape)}"
+        return super().repr1(x, level)
+
+
+def shown(value: object) -> str:
+    """A user's value for a message. It may be anything, so a large one is cut short or only described."""
+    return _Brief().repr(value)
+
 
 class Error(Exception):
     """The base of every error that jaxflow raises."""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 
 Key = tuple[Any, Any]
 Seed = int | jax.Array
@@ -66,7 +66,7 @@ def seed_words(seed: Any, name: str = "seed") -> Key:
         if data.dtype == np.uint32 and data.shape in ((2,), (4,)):
             data = data if isinstance(data, jax.core.Tracer) else jax.device_get(data)
             return fold((data[0], data[1]), *data[2:])
-    raise UsageError(f"{name} must be an int or one JAX key, not {seed!r}.")
+    raise UsageError(f"{name} must be an int or one JAX key, not {shown(seed)}.")
 
 
 def run_key(seed: Any, epoch: Any) -> Key:

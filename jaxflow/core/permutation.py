@@ -114,7 +114,9 @@ def _distinct(key: Key, shape: tuple[int, ...]) -> tuple[Key, np.ndarray]:
     """The distinct keys, of one or of one for each index, and which of them each index has."""
     whole = np.asarray(key[0], np.uint64) << np.uint64(32) | np.asarray(key[1], np.uint64)
     distinct, which = np.unique(whole, return_inverse=True)
-    return (word(distinct >> np.uint64(32)), word(distinct)), np.broadcast_to(which.reshape(whole.shape), shape)
+    return (word(distinct >> np.uint64(32)), word(distinct)), np.broadcast_to(
+        which.reshape(whole.shape), shape
+    )
 
 
 def _by_tables(keys: Key, which: np.ndarray, indices: np.ndarray, size: int, bits: int, count: int) -> Any:

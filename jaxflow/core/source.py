@@ -12,7 +12,7 @@ import numpy as np
 from jaxflow.core.aliases import Block, ElementSpec
 from jaxflow.core.blocks import column_of
 from jaxflow.core.columns import Column, Source, array_fingerprint, native, object_array
-from jaxflow.core.errors import DataError, RecordError, UsageError
+from jaxflow.core.errors import DataError, RecordError, UsageError, shown
 from jaxflow.core.lazy import LazyColumn, no_rows
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.sequences import Sequences
@@ -120,7 +120,8 @@ def _declared_spec(source: Source, name: str) -> ElementSpec:
         for leaf in leaves
     ):
         raise UsageError(
-            f"{name}.spec must be a jf.Spec of numbers or text, or a tuple or dict of them, not {spec!r}.\n{example}"
+            f"{name}.spec must be a jf.Spec of numbers or text, or a tuple or dict of them, not {shown(spec)}."
+            f"\n{example}"
         )
     return spec
 
@@ -144,9 +145,9 @@ def _declared_blocks(source: Source, name: str, length: int) -> tuple[int, ...] 
 
 
 def _named(rows: np.ndarray) -> str:
-    shown = ", ".join(map(str, rows[:6].tolist()))
+    first = ", ".join(map(str, rows[:6].tolist()))
     return (
-        f"row {shown}" if len(rows) == 1 else f"rows {shown}" + f" and {len(rows) - 6} more" * (len(rows) > 6)
+        f"row {first}" if len(rows) == 1 else f"rows {first}" + f" and {len(rows) - 6} more" * (len(rows) > 6)
     )
 
 

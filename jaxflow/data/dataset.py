@@ -12,7 +12,7 @@ from jaxflow.core.aliases import Array, Cursor, Element, ElementSpec
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import inside_jit, is_traced
 from jaxflow.core.engine import Engine
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import Key, Seed, run_key
 from jaxflow.core.paths import StorageOptions, locate
@@ -532,7 +532,7 @@ class Dataset:
     def with_options(self, options: Options) -> "Dataset":
         """Change how the whole pipeline runs. Options never change a result."""
         if not isinstance(options, Options):
-            raise UsageError(f"with_options() takes a jf.Options, not {options!r}.")
+            raise UsageError(f"with_options() takes a jf.Options, not {shown(options)}.")
         settings = self._settings.updated(options)
         return _dataset(with_eager(self._stage, settings.eager), settings)
 
@@ -689,7 +689,7 @@ class Dataset:
         10
         """
         if not callable(f):
-            raise UsageError(f"reduce() needs a function, not {f!r}.\n    write:  reduce(initial, f)")
+            raise UsageError(f"reduce() needs a function, not {shown(f)}.\n    write:  reduce(initial, f)")
         return self._fold(
             lambda carry, x: (f(carry, x), None), initial, self._key(seed, epoch, "reduce"), "reduce"
         )[0]
@@ -699,7 +699,7 @@ class Dataset:
     ) -> tuple[Carry, Element]:
         """`(carry, stacked outputs)` of `f(carry, element)`, like `lax.scan`. The length must be known."""
         if not callable(f):
-            raise UsageError(f"scan() needs a function first, not {f!r}.\n    write:  scan(f, initial)")
+            raise UsageError(f"scan() needs a function first, not {shown(f)}.\n    write:  scan(f, initial)")
         return self._fold(f, initial, self._key(seed, epoch, "scan"), "scan")
 
     def _fold(self, step: Step, carry: Carry, key: Key, reader: str) -> tuple[Carry, Element]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.spec import Spec
 from jaxflow.graph.feeds import check_shape, conform, listing, unknown_name
 from jaxflow.graph.program import Program
@@ -100,7 +100,7 @@ class Function:
             )
         names = [fetches] if isinstance(fetches, str) else fetches
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise UsageError(f"fetches must be a name or a list of names, not {fetches!r}.")
+            raise UsageError(f"fetches must be a name or a list of names, not {shown(fetches)}.")
         values = self._run(feeds, names, seed if isinstance(seed, jax.Array) else integer(seed, "seed", 0))
         return values[0] if isinstance(fetches, str) else values
 
@@ -124,7 +124,7 @@ class Function:
         if isinstance(place, Mesh):
             place = Mesh(place.devices.reshape(-1), ("batch",), axis_types=(AxisType.Auto,))
         elif not isinstance(place, jax.Device):
-            raise UsageError(f"to() takes one of jax.devices() or a jax.sharding.Mesh, not {place!r}.")
+            raise UsageError(f"to() takes one of jax.devices() or a jax.sharding.Mesh, not {shown(place)}.")
         return Function(self._program, _place(self._params, place, split=False), place)
 
     def as_model(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflow.core.aliases import Array
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, DataError, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, UsageError, shown
 
 Size = int | Sequence[int]
 # The two ends of a range, or how far it reaches to either side of "no change".
@@ -32,7 +32,7 @@ def one_image(image: Array, name: str) -> jax.Array:
 def pair(size: Size, name: str, minimum: int = 1) -> tuple[int, int]:
     sizes = tuple(size) if isinstance(size, Sequence) else (size, size)
     if len(sizes) != 2:
-        raise ArgumentError(f"{name} must be an int or (height, width), without channels, not {size!r}.")
+        raise ArgumentError(f"{name} must be an int or (height, width), without channels, not {shown(size)}.")
     return integer(sizes[0], name, minimum), integer(sizes[1], name, minimum)
 
 
@@ -43,17 +43,19 @@ def number(value: object, name: str) -> float:
     if isinstance(value, np.ndarray | jax.Array) and value.shape == ():
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ArgumentError(f"{name} must be a finite number, not {value!r}.")
+        raise ArgumentError(f"{name} must be a finite number, not {shown(value)}.")
     return float(value)
 
 
 def ends(value: Range, name: str, *, positive: bool = False) -> tuple[float, float]:
     """A range that is given as `(low, high)`."""
     if not isinstance(value, Sequence) or len(value) != 2:
-        raise ArgumentError(f"{name} must be (low, high), not {value!r}.")
+        raise ArgumentError(f"{name} must be (low, high), not {shown(value)}.")
     low, high = (number(end, name) for end in value)
     if low > high or (positive and low <= 0):
-        raise ArgumentError(f"{name} must be (low, high) with {'0 < ' * positive}low <= high, not {value!r}.")
+        raise ArgumentError(
+            f"{name} must be (low, high) with {'0 < ' * positive}low <= high, not {shown(value)}."
+        )
     return low, high
 
 
@@ -62,13 +64,13 @@ def around(centre: float, value: Range, name: str) -> tuple[float, float]:
     if isinstance(value, Sequence):
         return ends(value, name)
     if (reach := number(value, name)) < 0:
-        raise ArgumentError(f"{name} must be at least 0, or (low, high), not {value!r}.")
+        raise ArgumentError(f"{name} must be at least 0, or (low, high), not {shown(value)}.")
     return centre - reach, centre + reach
 
 
 def check_interpolation(interpolation: str, choices: Sequence[str], image: jax.Array, name: str) -> None:
     if interpolation not in choices:
-        raise ArgumentError(f"interpolation must be one of {tuple(choices)}, not {interpolation!r}.")
+        raise ArgumentError(f"interpolation must be one of {tuple(choices)}, not {shown(interpolation)}.")
     is_pixels = jnp.issubdtype(image.dtype, jnp.floating) or (image.dtype != bool and image.itemsize <= 2)
     if interpolation != "nearest" and not is_pixels:
         raise DataError(
@@ -83,7 +85,7 @@ def fill_pixel(fill_value: Fill, image: jax.Array, name: str) -> jax.Array:
     if given.shape not in ((), (1,), image.shape[-1:]) or given.dtype.kind in "OUS":
         raise ArgumentError(
             f"{name}: fill_value must be a number, or one for each of {image.shape[-1]} channels, "
-            f"not {fill_value!r}."
+            f"not {shown(fill_value)}."
         )
     with np.errstate(invalid="ignore"):
         fill = given.astype(image.dtype)

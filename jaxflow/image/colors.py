@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxflow.core.aliases import Array
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.keys import Seed
 from jaxflow.image import tones
 from jaxflow.image.arguments import Fill, Range, around, one_image
@@ -23,7 +23,7 @@ def normalize(image: Array, mean: Fill, std: Fill) -> jax.Array:
     """`(image - mean) / std` as floats. Each is a number or one for each channel, in the image's units."""
     image = floats(jnp.asarray(image))
     if not is_traced(std) and not (np.asarray(std) > 0).all():
-        raise ArgumentError(f"normalize: std must be positive, not {std}.")
+        raise ArgumentError(f"normalize: std must be positive, not {shown(std)}.")
 
     def by_channel(given: Fill, name: str) -> jax.Array:
         value = jnp.asarray(given, image.dtype)
@@ -62,7 +62,7 @@ def color_jitter(
     values = tones.ValueRange.of(pixels, value_range, "color_jitter")
     turns = around(0, hue, "hue")
     if np.abs(turns).max() > 0.5:
-        raise ArgumentError(f"hue is a share of a turn, from -0.5 to 0.5, not {hue!r}.")
+        raise ArgumentError(f"hue is a share of a turn, from -0.5 to 0.5, not {shown(hue)}.")
     factors = {
         tones.brightness: _factors(brightness, "brightness"),
         tones.contrast: _factors(contrast, "contrast"),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.core.aliases import Array
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Seed
 from jaxflow.image.arguments import Fill, Size, one_image, pair
@@ -49,7 +49,7 @@ def random_flip(key: Seed, image: Array, *, mode: str = "horizontal") -> jax.Arr
     """The image, mirrored half of the time: "horizontal", "vertical" or "horizontal_and_vertical"."""
     image = one_image(image, "random_flip")
     if mode not in _FLIPS:
-        raise ArgumentError(f"mode must be one of {tuple(_FLIPS)}, not {mode!r}.")
+        raise ArgumentError(f"mode must be one of {tuple(_FLIPS)}, not {shown(mode)}.")
     coins = two_integers(key, "flip", 2, 2)
 
     def flip(image: jax.Array, axis: int) -> jax.Array:

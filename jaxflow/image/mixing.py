@@ -8,7 +8,7 @@ from jaxflow.core import keys
 from jaxflow.core.aliases import Array
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.image.draws import below, beta, random_bits
 from jaxflow.image.pixels import floats
 
@@ -71,7 +71,7 @@ def cutmix(
 
 def _check(images: jax.Array, labels: jax.Array, alpha: float, name: str, is_batch: bool) -> None:
     if not is_traced(alpha) and not alpha > 0:
-        raise ArgumentError(f"alpha must be positive, not {alpha}.")
+        raise ArgumentError(f"alpha must be positive, not {shown(alpha)}.")
     if not is_batch or images.shape[:1] != labels.shape[:1]:
         raise DataError(
             f"{name} takes a batch, not images of shape {images.shape} and labels of shape {labels.shape}. "

@@ -12,7 +12,7 @@ import numpy as np
 from jaxflow.core.aliases import Array
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.keys import Seed
 from jaxflow.image import tones
 from jaxflow.image.arguments import Fill, check_interpolation, fill_pixel, one_image
@@ -78,7 +78,7 @@ def rand_augment(
     image, steps = one_image(image, "rand_augment"), integer(num_ops, "num_ops", 0)
     pixels, names = with_channels(image), _NAMES if operations is None else tuple(operations)
     if not names or not all(name in _NAMES for name in names):
-        raise ArgumentError(f"operations must be a list of some of {_NAMES}, not {operations!r}.")
+        raise ArgumentError(f"operations must be a list of some of {_NAMES}, not {shown(operations)}.")
     if is_traced(magnitude):
         if jnp.ndim(magnitude) or not jnp.issubdtype(jnp.result_type(magnitude), jnp.integer):
             raise UsageError(f"magnitude must be one integer, not {jax.typeof(magnitude)}.")

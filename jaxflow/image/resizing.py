@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.aliases import Array
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Seed
 from jaxflow.image.arguments import Size, check_interpolation, ends, one_image, pair
@@ -33,7 +33,7 @@ def resize(
     """
     image = one_image(image, "resize")
     if interpolation not in _METHODS:
-        raise ArgumentError(f"interpolation must be one of {_METHODS}, not {interpolation!r}.")
+        raise ArgumentError(f"interpolation must be one of {_METHODS}, not {shown(interpolation)}.")
     image = image if interpolation == "nearest" else floats(image)
     return jax.image.resize(image, (*pair(size, "size"), *image.shape[2:]), interpolation, antialias)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.image.arguments import ends
 from jaxflow.image.pixels import in_steps, lines_of, stored_as, wide_floats
@@ -39,7 +39,7 @@ class ValueRange(NamedTuple):
         usual = 0, 255 if image.dtype == np.uint8 else 1
         found = cls(*ends(usual if given is None else given, "value_range"))
         if found.black == found.white:
-            raise ArgumentError(f"value_range must be (black, white) with black < white, not {given!r}.")
+            raise ArgumentError(f"value_range must be (black, white) with black < white, not {shown(given)}.")
         if not is_traced(image) and found._is_far_from(np.asarray(image)):
             raise DataError(
                 f"{name} expects values from {found.black:g} to {found.white:g}, but the image has "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.aliases import Array
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, shown
 from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Seed
 from jaxflow.image.arguments import (
@@ -63,11 +63,13 @@ def affine(
     shares = translate if isinstance(translate, Sequence) else (translate, translate)
     if len(shares) != 2 or not all(0 <= number(share, "translate") <= 1 for share in shares):
         raise ArgumentError(
-            f"translate must be a share from 0 to 1, or such shares of (height, width), not {translate!r}."
+            f"translate must be a share from 0 to 1, or such shares of (height, width), not {shown(translate)}."
         )
     shears = around(0, shear, "shear"), around(0, vertical_shear, "vertical_shear")
     if np.abs(shears).max() >= 90:
-        raise ArgumentError(f"A shear must stay below 90 degrees, not {shear!r} and {vertical_shear!r}.")
+        raise ArgumentError(
+            f"A shear must stay below 90 degrees, not {shown(shear)} and {shown(vertical_shear)}."
+        )
     shifts = [around(0, share * side, "translate") for share, side in zip(shares, image.shape, strict=False)]
     ranges = around(0, degrees, "degrees"), *shears, ends(scale, "scale", positive=True), *shifts
     pixels = with_channels(image)

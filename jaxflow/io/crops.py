@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike
 from jaxflow.core.paths import Location
@@ -76,7 +76,9 @@ def _bounds(pair: Sequence[float], name: str) -> tuple[float, float]:
     low, high = pair if isinstance(pair, Sequence | np.ndarray) and len(pair) == 2 else (None, None)
     are_numbers = isinstance(low, numbers.Real) and isinstance(high, numbers.Real)
     if not (are_numbers and 0 <= low <= high < math.inf and (high if name == "scale" else low) > 0):
-        raise ArgumentError(f"{name} must be two positive numbers, the least and the greatest, not {pair!r}.")
+        raise ArgumentError(
+            f"{name} must be two positive numbers, the least and the greatest, not {shown(pair)}."
+        )
     return float(low), float(high)
 
 

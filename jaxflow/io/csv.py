@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxflow.core.columns import ArrayColumn, Column
-from jaxflow.core.errors import ArgumentError, FormatError
+from jaxflow.core.errors import ArgumentError, FormatError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import Paths, StorageOptions, expand
 from jaxflow.data.dataset import Dataset
@@ -76,15 +76,15 @@ def csv_columns(
 ) -> dict[str, Column]:
     """The columns of `read_csv`, in the file's order."""
     if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0'):
-        raise ArgumentError(f"delimiter must be one ASCII character, not {delimiter!r}.")
+        raise ArgumentError(f"delimiter must be one ASCII character, not {shown(delimiter)}.")
     if decimal not in (None, ".", ","):
-        raise ArgumentError(f'decimal must be "." or ",", not {decimal!r}.')
+        raise ArgumentError(f'decimal must be "." or ",", not {shown(decimal)}.')
     if header is not None and not isinstance(header, bool):
         raise ArgumentError(
-            f"header must be True, False or None, not {header!r}. To pass lines, use skip_lines."
+            f"header must be True, False or None, not {shown(header)}. To pass lines, use skip_lines."
         )
     if not isinstance(skip_lines, Collection):
-        raise ArgumentError(f"skip_lines lists line numbers, as in [1, 2], not {skip_lines!r}.")
+        raise ArgumentError(f"skip_lines lists line numbers, as in [1, 2], not {shown(skip_lines)}.")
     if columns is not None and not (columns := _listed(columns)):
         raise ArgumentError("columns is empty. Name at least one, or pass None for all.")
     marks = na_values.values() if isinstance(na_values, Mapping) else [na_values]
@@ -106,7 +106,7 @@ def csv_columns(
         if names is not None:
             if not len(set(names)) == len(names) == len(table.numbers):
                 raise ArgumentError(
-                    f"{table.path} needs {len(table.numbers)} different names, not {list(names)}."
+                    f"{table.path} needs {len(table.numbers)} different names, not {shown(names)}."
                 )
             table.numbers = dict(zip(names, table.numbers.values(), strict=True))
         if columns is None and len(table.numbers) != len(first.numbers):
@@ -179,5 +179,5 @@ def _checked_dtype(dtype: Any, name: str) -> np.dtype | None:
     except TypeError:
         pass
     raise ArgumentError(
-        f"The dtype of {name!r} must be a number type, bool, str, bytes or datetime64, not {dtype!r}."
+        f"The dtype of {name!r} must be a number type, bool, str, bytes or datetime64, not {shown(dtype)}."
     )

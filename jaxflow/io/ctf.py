@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import ArrayColumn, Column
-from jaxflow.core.errors import ArgumentError, FormatError
+from jaxflow.core.errors import ArgumentError, FormatError, shown
 from jaxflow.core.files import PathLike
 from jaxflow.core.paths import Location, StorageOptions, locate
 from jaxflow.core.ragged import Ragged
@@ -67,11 +67,11 @@ def ctf_columns(
     """The columns of `read_ctf`, in the order of `streams`."""
     streams, max_errors = checked_streams(streams), integer(max_errors, "max_errors", 0)
     if dialect not in ("cntk", "anndotnet"):
-        raise ArgumentError(f'dialect must be "cntk" or "anndotnet", not {dialect!r}.')
+        raise ArgumentError(f'dialect must be "cntk" or "anndotnet", not {shown(dialect)}.')
     if dialect == "anndotnet" and any(stream.sparse for stream in streams):
         raise ArgumentError('The "anndotnet" dialect has no sparse streams.')
     if dtype not in ("float32", "float64", np.float32, np.float64):
-        raise ArgumentError(f'dtype must be "float32" or "float64", not {dtype!r}.')
+        raise ArgumentError(f'dtype must be "float32" or "float64", not {shown(dtype)}.')
 
     faults = _Faults(path, max_errors)
     pieces, stores = [], [bytearray() for _ in streams]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, FormatError, UsageError
+from jaxflow.core.errors import ArgumentError, FormatError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
 from jaxflow.core.paths import Location, StorageOptions, locate
@@ -126,9 +126,9 @@ class ImageDecoder:
     def of(cls, channels: int, size: Any, interpolation: str, crop: bool) -> "ImageDecoder":
         import_extra("PIL.Image", "images")
         if channels not in _MODES:
-            raise ArgumentError(f"channels must be 1, 3 or 4, not {channels!r}.")
+            raise ArgumentError(f"channels must be 1, 3 or 4, not {shown(channels)}.")
         if interpolation not in _FILTERS:
-            raise ArgumentError(f"interpolation must be one of {list(_FILTERS)}, not {interpolation!r}.")
+            raise ArgumentError(f"interpolation must be one of {list(_FILTERS)}, not {shown(interpolation)}.")
         return cls(channels, None if size is None else image_size_of(size, "image_size"), interpolation, crop)
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 import jax
 
 from jaxflow.core.aliases import Block, ElementSpec, Json
-from jaxflow.core.errors import ArgumentError, BrokenFileError, FormatError, UsageError
+from jaxflow.core.errors import ArgumentError, BrokenFileError, FormatError, UsageError, shown
 from jaxflow.core.paths import File, Paths, StorageOptions, find_files
 from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
@@ -72,7 +72,7 @@ def _checked(element_spec: object) -> dict[str, ElementSpec]:
         ):
             return (RaggedSpec if None in node.shape else Spec)(node.shape, node.dtype)
         raise UsageError(
-            f"element_spec must be a dict from key to a jf.Spec of numbers, text or dates, not {element_spec!r}.\n"
+            f"element_spec must be a dict from key to a jf.Spec of numbers, text or dates, not {shown(element_spec)}.\n"
             '    write:  element_spec={"text": jf.Spec((), str), "ids": jf.Spec((None,), "int32")}'
         )
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jaxflow.core.errors import ArgumentError, Error, FormatError, UsageError
+from jaxflow.core.errors import ArgumentError, Error, FormatError, UsageError, shown
 from jaxflow.core.files import PathLike, file_errors, refuse_url
 from jaxflow.core.paths import Location, locate, pieces_of
 from jaxflow.io.compression import PieceReader, unpacking
@@ -39,7 +39,9 @@ def column_names(columns: Iterable[str] | None) -> list[str] | None:
         None if columns is None else [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
     )
     if names == [] or not all(isinstance(name, str) for name in names or ()):
-        raise ArgumentError(f"columns must name at least one column, or be None for all, not {columns!r}.")
+        raise ArgumentError(
+            f"columns must name at least one column, or be None for all, not {shown(columns)}."
+        )
     return names
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxflow.core.aliases import Block
 from jaxflow.core.columns import Column
-from jaxflow.core.errors import ArgumentError, DataError, FormatError, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, FormatError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.lazy import LazyColumn, Loaded, blanks
 from jaxflow.core.memory import memory_limit
@@ -130,7 +130,7 @@ class _Table:
             return {}
         if not isinstance(declared, Mapping) or not all(isinstance(each, Spec) for each in declared.values()):
             raise UsageError(
-                f"element_spec must be a dict with a jf.Spec for some columns, not {declared!r}.\n"
+                f"element_spec must be a dict with a jf.Spec for some columns, not {shown(declared)}.\n"
                 '    write:  element_spec={"age": jf.Spec((), "float32")}'
             )
         if unknown := [name for name in declared if name not in self.types]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import Column, array_fingerprint, object_array
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.io.runs import offsets_of, ranges
 
@@ -44,7 +44,9 @@ class Stream:
         if self.dim >= 2**31:
             raise ArgumentError(f"The dim of stream {self.name!r} must be below 2**31, not {self.dim}.")
         if not isinstance(self.name, str) or not isinstance(self.field, str):
-            raise UsageError(f"A stream's name and alias must be strings, not {self.name!r}, {self.alias!r}.")
+            raise UsageError(
+                f"A stream's name and alias must be strings, not {shown(self.name)}, {shown(self.alias)}."
+            )
         if not re.fullmatch(r"[^\0- |#][^\0- |]*", self.field):
             raise ArgumentError(
                 f"{self.field!r} cannot name a stream in a file, where a name has no spaces or bars and "
@@ -63,7 +65,7 @@ def checked_streams(streams: Any) -> tuple[Stream, ...]:
     if not streams or not all(isinstance(stream, Stream) for stream in streams):
         raise UsageError(
             'streams must list at least one jf.io.Stream, as in [jf.io.Stream("features", 784)], '
-            f"not {list(streams)}."
+            f"not {shown(streams)}."
         )
     for names in ([stream.name for stream in streams], [stream.field for stream in streams]):
         if len(set(names)) < len(names):

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxflow.core.aliases import Block
 from jaxflow.core.columns import object_array
-from jaxflow.core.errors import ArgumentError, FormatError, UsageError
+from jaxflow.core.errors import ArgumentError, FormatError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import File, Paths, Pieces, StorageOptions, find_files
 from jaxflow.core.ragged import Ragged
@@ -220,7 +220,7 @@ class _Features(Decoder):
             if not isinstance(spec, Spec) or spec.dtype.kind not in _KINDS or {None, 0} & {*spec.shape[1:]}:
                 raise UsageError(
                     f"Feature {name!r} needs a jf.Spec of numbers, bytes or str whose first size alone "
-                    f'may be None, such as jf.Spec((), "int64"), not {spec!r}.'
+                    f'may be None, such as jf.Spec((), "int64"), not {shown(spec)}.'
                 )
             self.spec[name] = RaggedSpec(spec.shape, spec.dtype) if None in spec.shape else spec
         gaps = {
@@ -232,7 +232,7 @@ class _Features(Decoder):
                 self.defaults[name] = np.broadcast_to(np.asarray(value, dtype), specs[name].shape)  # type: ignore[arg-type]
             except (KeyError, TypeError, ValueError, OverflowError):
                 raise ArgumentError(
-                    f"The default {value!r} of {name!r} must fit a feature of fixed shape among {dict(specs)}."
+                    f"The default {shown(value)} of {name!r} must fit a feature of fixed shape among {dict(specs)}."
                 ) from None
 
     def fingerprint(self, stamps: str) -> str:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, StateError, UsageError
+from jaxflow.core.errors import ArgumentError, StateError, UsageError, shown
 from jaxflow.core.keys import Seed, seed_words
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.stages.minibatches import Minibatches, SequencePadding
@@ -89,7 +89,7 @@ class MinibatchSource:
         if max_sweeps is not None and max_samples is not None:
             raise ArgumentError("Give max_sweeps or max_samples, not both.")
         if unit not in ("samples", "sequences"):
-            raise ArgumentError(f'unit must be "samples" or "sequences", not {unit!r}.')
+            raise ArgumentError(f'unit must be "samples" or "sequences", not {shown(unit)}.')
         self._dataset, self._seed, self._cross_sweeps = dataset, seed, cross_sweeps
         self._max_sweeps = None if max_sweeps is None else integer(max_sweeps, "max_sweeps", 0)
         self._max_samples = None if max_samples is None else integer(max_samples, "max_samples", 0)
@@ -102,7 +102,7 @@ class MinibatchSource:
         sizing = defines_mb_size or sizing_stream(dataset, list(declared.values()))
         if sizing not in (None, *self._keys) and unit == "samples":
             raise ArgumentError(
-                f"Stream {sizing!r} defines the minibatch size, but the streams are {list(self._keys)}. "
+                f"Stream {shown(sizing)} defines the minibatch size, but the streams are {list(self._keys)}. "
                 "Name one of them with defines_mb_size=."
             )
         self._counted = [name for name in self._sequences if unit == "samples" and sizing in (None, name)]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, shown
 from jaxflow.preprocessing.encoding import encode
 from jaxflow.preprocessing.layer import Layer, Seen
 from jaxflow.preprocessing.reading import Piece, blocks
@@ -45,7 +45,9 @@ class Discretization(Layer):
             return
         edges = np.asarray(self.bin_boundaries, np.float64)
         if edges.ndim != 1 or np.isnan(edges).any() or (edges[1:] < edges[:-1]).any():
-            raise ArgumentError(f"bin_boundaries must be a list in rising order, not {self.bin_boundaries}.")
+            raise ArgumentError(
+                f"bin_boundaries must be a list in rising order, not {shown(self.bin_boundaries)}."
+            )
         self._set("bin_boundaries", tuple(edges.tolist()))
 
     def __call__(self, x: Any) -> Any:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.errors import ArgumentError, DataError, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, UsageError, shown
 from jaxflow.core.files import PathLike
 from jaxflow.core.paths import StorageOptions, locate
 from jaxflow.core.spec import is_numeric, spec_of
@@ -95,7 +95,7 @@ class Layer(abc.ABC):
 
     def _choice(self, name: str, *choices: Any) -> None:
         if getattr(self, name) not in choices:
-            raise ArgumentError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+            raise ArgumentError(f"{name} must be one of {choices}, not {shown(getattr(self, name))}.")
 
     def _numbers(self, x: Any) -> tuple[Any, Any]:
         """`x` as an array, and the module to compute with: host values stay on the host, with 64 bits."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import object_array
 from jaxflow.core.device import narrow
-from jaxflow.core.errors import ArgumentError, DataError, TraceError
+from jaxflow.core.errors import ArgumentError, DataError, TraceError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.preprocessing.reading import Piece, blocks
 from jaxflow.preprocessing.vocabulary import Vocabulary, refuse_traced, strings
@@ -30,7 +30,9 @@ class _Lookup(Vocabulary):
         for name in ("mask_token", "oov_token"):
             self._set(name, self._as_tokens([getattr(self, name)])[0])
         if self.oov_token is None or (self.num_oov_indices and self.oov_token == self.mask_token):
-            raise ArgumentError(f"oov_token must be a token other than mask_token, not {self.oov_token!r}.")
+            raise ArgumentError(
+                f"oov_token must be a token other than mask_token, not {shown(self.oov_token)}."
+            )
         if self.invert and self.output_mode != "int":
             raise ArgumentError('invert=True needs output_mode="int".')
         super().__post_init__()

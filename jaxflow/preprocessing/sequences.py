@@ -10,7 +10,7 @@ import numpy as np
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import ArrayColumn, mapped_file
 from jaxflow.core.device import to_device
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.spec import Spec, is_numeric
 from jaxflow.data.dataset import Dataset
 
@@ -34,7 +34,7 @@ def pad_sequences(
     """
     for name, side in (("padding", padding), ("truncating", truncating)):
         if side not in ("pre", "post"):
-            raise ArgumentError(f'{name} must be "pre" or "post", not {side!r}.')
+            raise ArgumentError(f'{name} must be "pre" or "post", not {shown(side)}.')
     if hasattr(sequences, "element_spec"):
         if sequences._is_endless:
             raise ArgumentError("pad_sequences: the dataset is endless. Use padded_batch, or take().")

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.columns import object_array
-from jaxflow.core.errors import ArgumentError, DataError, TraceError
+from jaxflow.core.errors import ArgumentError, DataError, TraceError, shown
 from jaxflow.core.opaque import Opaque
 from jaxflow.preprocessing.encoding import encode
 from jaxflow.preprocessing.layer import Layer, Seen
@@ -52,7 +52,7 @@ class Vocabulary(Layer):
         if self.vocabulary is None:
             return
         if np.ndim(as_array(self.vocabulary)) != 1:
-            raise ArgumentError(f"vocabulary must be a list of tokens, not {self.vocabulary!r}.")
+            raise ArgumentError(f"vocabulary must be a list of tokens, not {shown(self.vocabulary)}.")
         self._set("vocabulary", tuple(self._as_tokens(self.vocabulary)))
         repeated = [token for token, n in Counter([*self._excluded, *self._tokens]).items() if n > 1]
         if repeated:

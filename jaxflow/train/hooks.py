@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from jaxflow.core.errors import UsageError
+from jaxflow.core.errors import UsageError, shown
 from jaxflow.core.meshes import context_mesh, using_mesh
 from jaxflow.train.aliases import PREFIX, Logs, PyTree, Ranks, State
 
@@ -175,7 +175,7 @@ class Hooks:
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
                 raise UsageError(
-                    f"A callback must be an instance of jf.callbacks.Callback, not {callback!r}."
+                    f"A callback must be an instance of jf.callbacks.Callback, not {shown(callback)}."
                 )
         self.host = host
         self._mesh = context_mesh()  # Hooks are the caller's code, and run in the caller's context.

@@ -14,7 +14,7 @@ import optax
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import narrow
-from jaxflow.core.errors import ArgumentError, TraceError, UsageError
+from jaxflow.core.errors import ArgumentError, TraceError, UsageError, shown
 from jaxflow.core.keys import Seed
 from jaxflow.train.aliases import Batch, Data, Figure, PyTree, State, StepInputs, TreeDef
 from jaxflow.train.checkpoint.checkpoint import as_checkpoint
@@ -94,7 +94,9 @@ def _grid(seeds: Iterable[int], hyperparams: Mapping[str, Iterable[float]]) -> l
     for name, values in [("seeds", seeds), *hyperparams.items()]:
         axes[name] = np.asarray(list(values) if isinstance(values, Iterable) else values)
         if axes[name].ndim != 1 or not axes[name].size or axes[name].dtype.kind not in "iufb":
-            raise ArgumentError(f"sweep: {name} must be a list of numbers, such as range(4), not {values!r}.")
+            raise ArgumentError(
+                f"sweep: {name} must be a list of numbers, such as range(4), not {shown(values)}."
+            )
     numbers = [integer(seed, "A seed", 0) for seed in axes.pop("seeds").tolist()]
     combinations = itertools.product(numbers, *(values.tolist() for values in axes.values()))
     return [(int(seed), dict(zip(axes, values, strict=True))) for seed, *values in combinations]
@@ -103,7 +105,7 @@ def _grid(seeds: Iterable[int], hyperparams: Mapping[str, Iterable[float]]) -> l
 def _make(make: Make, seed: Seed, hyperparams: dict[str, float]) -> tuple[Trainer, Model]:
     made = make(seed, **hyperparams)
     if not isinstance(made, tuple) or len(made) != 2 or not isinstance(made[0], Trainer):
-        raise UsageError(f"sweep: make must return (trainer, model), not {made!r}.")
+        raise UsageError(f"sweep: make must return (trainer, model), not {shown(made)}.")
     return made
 
 

@@ -3,7 +3,7 @@
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Literal
 
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.pools.borrowed import BorrowedProcesses, BorrowedThreads
 from jaxflow.core.pools.pool import Pool, WorkerDied
 from jaxflow.core.pools.processes import Processes
@@ -17,7 +17,7 @@ def checked_executor(executor: ExecutorChoice, label: str) -> ExecutorChoice:
     if isinstance(executor, Executor) or (isinstance(executor, str) and executor in ("threads", "processes")):
         return executor
     raise (ArgumentError if isinstance(executor, str) else UsageError)(
-        f'{label}: executor must be "threads", "processes" or a concurrent.futures.Executor, not {executor!r}.'
+        f'{label}: executor must be "threads", "processes" or a concurrent.futures.Executor, not {shown(executor)}.'
         + "\n    write:  executor=client.get_executor()" * hasattr(executor, "get_executor")
     )
 

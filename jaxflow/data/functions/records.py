@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Array, Block, Element, ElementSpec, TreeDef
-from jaxflow.core.blocks import column_of, is_itemised, to_numpy
+from jaxflow.core.blocks import column_of, is_itemised, leaves_like, to_numpy
 from jaxflow.core.columns import object_array
-from jaxflow.core.errors import DataError, RecordError, UsageError
+from jaxflow.core.errors import DataError, RecordError, UsageError, shown
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.sequences import Sequences, compacted
 from jaxflow.core.spec import RaggedSpec, Spec, field_name, is_numeric, size_varies, spec_bytes, spec_of
@@ -49,7 +49,7 @@ class Conformer:
     ) -> None:
         if declared is not None and not all(isinstance(leaf, Spec) for leaf in jax.tree.leaves(declared)):
             raise UsageError(
-                f"{label}: element_spec must be a jf.Spec, or a tuple or dict of them, not {declared!r}."
+                f"{label}: element_spec must be a jf.Spec, or a tuple or dict of them, not {shown(declared)}."
             )
         self.label, self.guessed = label, declared is None
         self._spec, self._samples = declared, samples
@@ -102,7 +102,7 @@ class Conformer:
                 leaf_spec, as_pytree(record), is_leaf=lambda node: isinstance(node, list)
             )
             if not jax.tree.leaves(spec):
-                raise ValueError(f"it is {record!r}, which holds no array")
+                raise ValueError(f"it is {shown(record)}, which holds no array")
         except (ValueError, TypeError) as error:
             raise RecordError(
                 f"{self.label}: record {number} cannot be an element: {error}\n"
@@ -136,7 +136,7 @@ class Conformer:
     def checked(self, record: object) -> Sequence[Array]:
         """The leaves of `record` as `block` takes them: copies, whose values fit the dtypes."""
         structure, checks = self._checks
-        values = structure.flatten_up_to(record if type(record) is dict else as_pytree(record))
+        values = leaves_like(structure, record if type(record) is dict else as_pytree(record))
         return list(map(operator.call, checks, values))
 
     def misfit_error(self, record: str, error: Exception) -> RecordError:
@@ -157,9 +157,7 @@ class Conformer:
         if isinstance(batch, list):
             return self.block(list(map(self.checked, batch)))
         structure, checks = self._checks
-        fields = zip(
-            structure.flatten_up_to(batch), jax.tree.leaves_with_path(self.spec), checks, strict=True
-        )
+        fields = zip(leaves_like(structure, batch), jax.tree.leaves_with_path(self.spec), checks, strict=True)
         return structure.unflatten(
             [self._column(field, path, spec, check) for field, (path, spec), check in fields]
         )

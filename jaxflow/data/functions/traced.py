@@ -17,7 +17,7 @@ import numpy as np
 from jaxflow.core.aliases import Array, Element, ElementSpec
 from jaxflow.core.captured import Captured, ChangedError, changed_error, summary
 from jaxflow.core.device import is_traced, narrow, to_device
-from jaxflow.core.errors import Error, TraceError
+from jaxflow.core.errors import Error, TraceError, shown
 from jaxflow.core.opaque import Opaque
 from jaxflow.core.padding import Masked
 from jaxflow.core.pytree import pytree, static
@@ -60,7 +60,7 @@ def unmasked(element: Element) -> Element:
 def keep_mask(result: Element, element: Element, label: str) -> Element:
     """`result`, with the mask that `element` had."""
     if not jax.tree.leaves(result):
-        raise TraceError(f"{label} returned {result!r}. It must return the new element.")
+        raise TraceError(f"{label} returned {shown(result)}. It must return the new element.")
     if not isinstance(element, Masked):
         return result
     for path, leaf in jax.tree.leaves_with_path(result):
@@ -313,7 +313,7 @@ class UserFunction:
     ) -> "UserFunction":
         """Trace `function` for the shapes that `parent` is known to give."""
         if not callable(function):
-            raise TraceError(f"{stage_name}() takes a function, not {function!r}.")
+            raise TraceError(f"{stage_name}() takes a function, not {shown(function)}.")
         traces = Traces(function, label_of(stage_name, function), finish, sees_mask)
         added = cls((), traces, keyed, eager)
         if eager:

@@ -5,7 +5,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxflow.core.aliases import Array, Element
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, shown
 from jaxflow.core.keys import Key
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.stage import Stage
@@ -61,6 +61,6 @@ def _checked(sharding: "Sharding | Mesh | jax.Device") -> Place:
     ):
         return next(iter(sharding.device_set))
     raise ArgumentError(
-        f"iterate()'s sharding must be a NamedSharding on real devices, a Mesh or a device, not {sharding!r}.\n"
+        f"iterate()'s sharding must be a NamedSharding on real devices, a Mesh or a device, not {shown(sharding)}.\n"
         '    write:  iterate(sharding=NamedSharding(mesh, PartitionSpec("data")))'
     )

@@ -11,7 +11,7 @@ from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
 from jaxflow.core.blocks import block_bytes
 from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.engine import HostEngine
-from jaxflow.core.errors import RecordError, UsageError
+from jaxflow.core.errors import RecordError, UsageError, shown
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.source import as_column
 from jaxflow.data.functions.records import SPEC_TRIES, Conformer, record_error
@@ -99,7 +99,7 @@ def from_source(
     source: Any, element_spec: ElementSpec, workers: int, transform: Callable[[Any], Element] | None
 ) -> Stage:
     if transform is not None and not callable(transform):
-        raise UsageError(f"from_source()'s transform must be a function, not {transform!r}.")
+        raise UsageError(f"from_source()'s transform must be a function, not {shown(transform)}.")
     if is_resumable(source):
         return from_stream(source, element_spec, transform, _MEND)
     as_it_is = element_spec is None and transform is None

@@ -11,7 +11,7 @@ from jaxflow.core.aliases import Block, ElementSpec
 from jaxflow.core.blocks import block_size, dense, elements_of, join, rows_by_shape, take_rows, to_numpy
 from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.device import is_traced, to_device
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, shown
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import run_key
 from jaxflow.core.pytree import pytree, static
@@ -56,7 +56,7 @@ def cached(
 ) -> Stage:
     if version is not None and not (filename and isinstance(version, str | int)):
         raise ArgumentError(
-            f"cache() was given version={version!r}. A version is a string or an integer, and labels a file.\n"
+            f"cache() was given version={shown(version)}. A version is a string or an integer, and labels a file.\n"
             '    write:  cache("features.cache", version="2")'
         )
     require_an_end(stage, "cache")

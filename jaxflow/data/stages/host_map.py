@@ -14,7 +14,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.blocks import block_bytes, block_size, join, take_rows
 from jaxflow.core.counter import Counter
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import ArgumentError, Error, RecordError, UsageError, WorkError
+from jaxflow.core.errors import ArgumentError, Error, RecordError, UsageError, WorkError, shown
 from jaxflow.core.keys import Key, Seed, run_key
 from jaxflow.core.pools import ExecutorChoice, Pool, WorkerDied, checked_executor, leaves_process
 from jaxflow.core.pools.pickling import Portable, Reduced
@@ -256,7 +256,7 @@ def checked_arguments(
 ) -> tuple[Running, Draw | None]:
     """What `host_map` and `host_filter` make of the arguments that they share."""
     if not callable(function):
-        raise UsageError(f"{name}() takes a function, not {function!r}.")
+        raise UsageError(f"{name}() takes a function, not {shown(function)}.")
     if seed is not None and not random:
         raise ArgumentError(f"{name}() was given a seed, which only random=True uses.")
     if batch_size is not None:

@@ -10,7 +10,7 @@ from jaxflow.core.aliases import Address, Block, Cursor, Element, ElementSpec
 from jaxflow.core.blocks import elements_of, own_copy
 from jaxflow.core.counter import Counter
 from jaxflow.core.engine import HostEngine
-from jaxflow.core.errors import DataError, UsageError
+from jaxflow.core.errors import DataError, UsageError, shown
 from jaxflow.core.keys import Key
 from jaxflow.data.functions.records import MAX_FAILURES, RECORD_BYTES, SPEC_TRIES, record_error
 from jaxflow.data.functions.traced import call
@@ -143,7 +143,7 @@ def call_in_python(function: Callable[..., object], element: Element, label: str
     try:
         result = call(function, own_copy(element))
     except Exception as error:
-        raise record_error(label, repr(element)[:300], error) from error
+        raise record_error(label, shown(element), error) from error
     return as_stage(result, None, label)
 
 

@@ -7,7 +7,7 @@ from jaxflow.core import counter
 from jaxflow.core.aliases import Block, Cursor, Element
 from jaxflow.core.arguments import integer
 from jaxflow.core.counter import Counter
-from jaxflow.core.errors import UsageError
+from jaxflow.core.errors import UsageError, shown
 from jaxflow.core.pytree import pytree, static
 from jaxflow.data.functions.traced import label_of
 from jaxflow.data.options import AUTOTUNE
@@ -104,7 +104,7 @@ def interleaved(
     stage: Stage, function: Callable[..., object], cycle_length: int, block_length: int, workers: int
 ) -> Stage:
     if not callable(function):
-        raise UsageError(f"interleave() takes a function, not {function!r}.")
+        raise UsageError(f"interleave() takes a function, not {shown(function)}.")
     # Not AUTOTUNE, as tf.data allows: the order would then depend on the machine.
     cycle, block = integer(cycle_length, "cycle_length", 1), integer(block_length, "block_length", 1)
     return Interleave(stage, function, cycle, block, cycle if workers == AUTOTUNE else workers)

@@ -3,7 +3,7 @@
 import jax
 
 from jaxflow.core.aliases import ElementSpec
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, shown
 from jaxflow.core.pytree import pytree
 from jaxflow.core.spec import Spec
 from jaxflow.data.protocol.stage import Stage
@@ -34,7 +34,9 @@ def loaded_as(folder: Folder, element_spec: ElementSpec) -> Stage:
         len(given) != len(manifest.specs) or not all(map(_fits, manifest.specs, given))
     ):
         stored = jax.tree.structure(structure_from(manifest.structure)).unflatten(manifest.specs)
-        raise ArgumentError(f"load() was given element_spec={element_spec!r}, but {folder} holds {stored}.")
+        raise ArgumentError(
+            f"load() was given element_spec={shown(element_spec)}, but {folder} holds {stored}."
+        )
     return loaded(folder, manifest, element_spec)
 
 

@@ -20,7 +20,7 @@ from jaxflow.core.aliases import Address, Block, Cursor, ElementSpec
 from jaxflow.core.arguments import integer
 from jaxflow.core.blocks import block_size, join, merge_rows, take_rows
 from jaxflow.core.engine import Engine, HostEngine
-from jaxflow.core.errors import ArgumentError, DataError, FatalRecordError
+from jaxflow.core.errors import ArgumentError, DataError, FatalRecordError, shown
 from jaxflow.core.keys import Key
 from jaxflow.core.packing import Plan
 from jaxflow.core.pytree import pytree, static
@@ -225,7 +225,9 @@ class Pack(HostStream, Unary):
 
 def packed(stage: Stage, length: int, split: bool, overlong: Overlong, buffer_size: int) -> Stage:
     if overlong not in get_args(Overlong):
-        raise ArgumentError(f'pack()\'s overlong must be "error", "truncate" or "split", not {overlong!r}.')
+        raise ArgumentError(
+            f'pack()\'s overlong must be "error", "truncate" or "split", not {shown(overlong)}.'
+        )
     if split and overlong == "truncate":
         raise ArgumentError(
             'pack() cuts a long sequence over several rows, so overlong="truncate" would do nothing.\n'

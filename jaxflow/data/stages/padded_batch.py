@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
 from jaxflow.core.arguments import integer
-from jaxflow.core.blocks import column_of, dense, is_itemised
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.blocks import column_of, dense, is_itemised, leaves_like
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.padding import Padded
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.sequences import cut, lengths_of, stretches_of
@@ -50,7 +50,7 @@ class Padding:
         if given is None or np.isscalar(given):
             return [given] * self.structure.num_leaves
         try:
-            return list(self.structure.flatten_up_to(given))
+            return leaves_like(self.structure, given)
         except ValueError as error:
             raise ArgumentError(
                 f"{self.label}: {name} must be one value or match the element ({error})"
@@ -104,7 +104,7 @@ class Padding:
             value = self.specs[leaf].dtype.type().item() if steps.dtype == object else 0
         if steps.dtype.kind in "iub" and np.asarray(value).astype(steps.dtype) != value:
             raise DataError(
-                f"{label} has dtype {steps.dtype}, which cannot hold the padding value {value!r}."
+                f"{label} has dtype {steps.dtype}, which cannot hold the padding value {shown(value)}."
             )
         data = np.full((len(rows), width, *steps.shape[1:]), value, steps.dtype)
         data[np.arange(width) < lengths[:, None]] = steps

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from jaxflow.core.device import inside_jit, is_traced
-from jaxflow.core.errors import ArgumentError, ExistingFileError, FormatError, StateError, UsageError
+from jaxflow.core.errors import ArgumentError, ExistingFileError, FormatError, StateError, UsageError, shown
 from jaxflow.core.fingerprint import digest
 from jaxflow.core.pools import ExecutorChoice, checked_executor
 from jaxflow.core.spec import RaggedSpec, Spec
@@ -224,9 +224,11 @@ def saved(
     executor: ExecutorChoice,
 ) -> Stage:
     if if_exists not in _CHOICES:
-        raise ArgumentError(f'save()\'s if_exists must be "error", "keep" or "replace", not {if_exists!r}.')
+        raise ArgumentError(
+            f'save()\'s if_exists must be "error", "keep" or "replace", not {shown(if_exists)}.'
+        )
     if not isinstance(version, str | int | None):
-        raise ArgumentError(f"save()'s version must be a string or an integer, not {version!r}.")
+        raise ArgumentError(f"save()'s version must be a string or an integer, not {shown(version)}.")
     if inside_jit() or (not stage.traits.host_reason and is_traced(stage)):
         raise UsageError(
             "save() writes files, so it cannot be traced.\n    call it outside jit, vmap and grad"

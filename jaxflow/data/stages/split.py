@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxflow.core.allotting import allot_groups, allot_rows, part_sizes, shuffled_range
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.keys import Key, Seed
 from jaxflow.core.pytree import pytree
 from jaxflow.data.options import Settings
@@ -46,7 +46,7 @@ def split(
     shares = np.asarray(fractions, np.float64)
     if shares.ndim != 1 or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
         raise ArgumentError(
-            f"split() takes fractions that add up to 1, such as [0.8, 0.2], not {fractions!r}."
+            f"split() takes fractions that add up to 1, such as [0.8, 0.2], not {shown(fractions)}."
         )
     stage = divisible(stage, settings, "split", groups)
     if stage.extent.length == 0:

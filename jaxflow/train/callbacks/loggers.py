@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from jaxflow.core.errors import ArgumentError, FormatError
+from jaxflow.core.errors import ArgumentError, FormatError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, atomic_write, file_errors
 from jaxflow.train.aliases import Figure, Logs, PyTree
@@ -27,7 +27,7 @@ class CSVLogger(Callback):
 
     def __init__(self, filename: PathLike, *, separator: str = ",", append: bool = False) -> None:
         if len(separator) != 1:
-            raise ArgumentError(f"separator must be one character, not {separator!r}.")
+            raise ArgumentError(f"separator must be one character, not {shown(separator)}.")
         self.path, self.separator, self.append = Path(filename), separator, append
         self._file: BinaryIO | None = None  # open only while it holds `_text`
         self._start([])
@@ -118,7 +118,9 @@ class TensorBoard(Callback):
     def __init__(self, log_dir: PathLike = "logs", *, update_freq: int | str = "epoch") -> None:
         every = 1 if update_freq == "batch" else update_freq
         if every != "epoch" and not (isinstance(every, int) and every > 0):
-            raise ArgumentError(f'update_freq must be "epoch", "batch" or a number of steps, not {every!r}.')
+            raise ArgumentError(
+                f'update_freq must be "epoch", "batch" or a number of steps, not {shown(every)}.'
+            )
         self._summary = import_extra("tensorboard.summary", "tensorboard")
         self.log_dir, self._log_every = Path(log_dir), every if isinstance(every, int) else None
         self._writers: dict[str, Any] = {}

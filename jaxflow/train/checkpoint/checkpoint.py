@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, MissingFileError, StateError, UsageError
+from jaxflow.core.errors import ArgumentError, MissingFileError, StateError, UsageError, shown
 from jaxflow.core.files import PathLike, is_url
 from jaxflow.core.meshes import no_mesh
 from jaxflow.core.paths import Location, StorageOptions, locate
@@ -63,11 +63,11 @@ class Checkpoint:
         storage_options: StorageOptions = None,
     ) -> None:
         if not isinstance(backend, str) or backend not in _BACKENDS:
-            raise ArgumentError(f"backend must be one of {list(_BACKENDS)}, not {backend!r}.")
+            raise ArgumentError(f"backend must be one of {list(_BACKENDS)}, not {shown(backend)}.")
         if backend == "orbax":
             _check_for_orbax(directory, storage_options)
         if not isinstance(keep_best, str | None):
-            raise ArgumentError(f'keep_best names a figure, such as "val_loss", not {keep_best!r}.')
+            raise ArgumentError(f'keep_best names a figure, such as "val_loss", not {shown(keep_best)}.')
         location = locate(directory, storage_options)
         self.directory: Path | Location = location.local or location
         self.backend, self.keep_best = backend, keep_best
@@ -76,7 +76,7 @@ class Checkpoint:
         self.keep = None if keep is None else integer(keep, "keep", 1)
         names = [allow_changes] if isinstance(allow_changes, str) else allow_changes
         if not isinstance(names, Collection) or not set(names) <= set(CHANGES):
-            raise ArgumentError(f"allow_changes must list some of {CHANGES}, not {allow_changes!r}.")
+            raise ArgumentError(f"allow_changes must list some of {CHANGES}, not {shown(allow_changes)}.")
         self.allow_changes = frozenset(names)
 
     def load(self, model: PyTree, *, best: bool = False) -> PyTree:
@@ -90,7 +90,7 @@ class Checkpoint:
             hasattr(x, "dtype") or isinstance(x, int | float | complex) for x in jax.tree.leaves(model)
         ):
             raise UsageError(
-                f"load takes a Model or a state built like the one that was trained, not {model!r}."
+                f"load takes a Model or a state built like the one that was trained, not {shown(model)}."
             )
         like = by_name(model, "state")
         if isinstance(model, Model):
@@ -125,7 +125,7 @@ def as_checkpoint(value: object) -> Checkpoint | None:
     if isinstance(value, str | Path):
         return Checkpoint(value)
     if value is not None and not isinstance(value, Checkpoint):
-        raise UsageError(f"checkpoint must be a jf.Checkpoint or a folder, not {value!r}.")
+        raise UsageError(f"checkpoint must be a jf.Checkpoint or a folder, not {shown(value)}.")
     return value
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.train.aliases import Array, Figure, Sum
 from jaxflow.train.metrics.labels import ClassMetric, Examples, histogram
 from jaxflow.train.metrics.metric import accumulate, weighted_sum
@@ -113,7 +113,7 @@ class _PerClass(ClassMetric):
         integer(self.num_classes, "num_classes", 2)
         if self.average not in ("auto", "macro", "micro", "weighted", None):
             raise ArgumentError(
-                f'average must be "auto", "macro", "micro", "weighted" or None, not {self.average!r}.'
+                f'average must be "auto", "macro", "micro", "weighted" or None, not {shown(self.average)}.'
             )
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.errors import DataError, UsageError
+from jaxflow.core.errors import DataError, UsageError, shown
 from jaxflow.core.padding import Padded
 from jaxflow.train.aliases import (
     PREFIX,
@@ -131,7 +131,7 @@ class Mean(Average):
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
-            raise UsageError(f"Mean takes a function of (outputs, targets), not {self.fn!r}.")
+            raise UsageError(f"Mean takes a function of (outputs, targets), not {shown(self.fn)}.")
 
     def update(self, state: State, outputs: Outputs, targets: Targets, weight: Weight = None) -> State:
         outputs, targets, weight = self._pick(outputs, targets, weight)

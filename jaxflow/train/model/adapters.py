@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflow.core.errors import UsageError
+from jaxflow.core.errors import UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.train.aliases import (
     Applied,
@@ -97,7 +97,7 @@ def flax_parts(module: Module, variables: PyTree, call: Call) -> Parts:
 def _nnx_parts(module: Module, variables: PyTree, call: Call) -> Parts:
     nnx = import_extra("flax.nnx", "flax")
     if not isinstance(module, nnx.Module):
-        raise UsageError(f"from_flax takes an NNX or Linen module, not {module!r}.")
+        raise UsageError(f"from_flax takes an NNX or Linen module, not {shown(module)}.")
     if variables is not None:
         raise UsageError("An NNX module holds its own variables. Write Model.from_flax(module).")
     graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.train.aliases import Array, Params, PyTree, State
 from jaxflow.train.trees import widened
 
@@ -21,7 +21,7 @@ def check_decay(decay: Decay) -> None:
         first = decay(jnp.int32(0)) if callable(decay) else decay
         if np.ndim(first) or not (hasattr(first, "dtype") or isinstance(first, int | float)):
             raise UsageError(
-                f"ema is one number, or a function from a count of updates to one, not {first!r}."
+                f"ema is one number, or a function from a count of updates to one, not {shown(first)}."
             )
         if not is_traced(first) and not 0 <= first < 1:
             given = f"a schedule that starts at {first}" if callable(decay) else first

@@ -12,7 +12,7 @@ from jax.sharding import Sharding
 from optax import OptState, Params, Updates
 
 from jaxflow.core.device import is_traced
-from jaxflow.core.errors import UsageError
+from jaxflow.core.errors import UsageError, shown
 from jaxflow.core.meshes import chosen_sharding, in_device_memory, is_offloaded
 from jaxflow.train.aliases import Array, KeyPath
 from jaxflow.train.model.gradient import Gradient, LossOfParams, ascent
@@ -32,7 +32,7 @@ class Optimizer:
     def __init__(self, optimizer: Any) -> None:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise UsageError(
-                f"optimizer must be an optax optimiser, such as optax.adam(1e-3), not {optimizer!r}."
+                f"optimizer must be an optax optimiser, such as optax.adam(1e-3), not {shown(optimizer)}."
             )
         if isinstance(getattr(optimizer.update, "__self__", None), optax.MultiSteps):
             # It passes extra arguments on, but its type does not say so.

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError, shown
 from jaxflow.core.meshes import no_mesh
 from jaxflow.core.spec import device_dtype, is_numeric
 from jaxflow.data.dataset import Dataset
@@ -132,7 +132,7 @@ def _sets(data: Data) -> Mapping[str | None, Data]:
         return {None: data}
     for name, each in data.items():
         if not isinstance(name, str) or not name:
-            raise ArgumentError(f'A validation set needs a name such as "web", not {name!r}.')
+            raise ArgumentError(f'A validation set needs a name such as "web", not {shown(name)}.')
         if not isinstance(each, Dataset):
             raise UsageError(
                 f"validation_data[{name!r}] must be a Dataset, as the other sets are, not {type(each).__name__}.\n"

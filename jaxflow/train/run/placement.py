@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxflow.core.device import is_traced, narrow
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.meshes import (
     automatic,
     chosen_sharding,
@@ -48,7 +48,7 @@ class Placement:
         elif isinstance(mesh, str) and mesh == "auto":
             mesh = implied or (mesh_of(named[0]) if named else Mesh(np.array(jax.devices()), ("data",)))
         elif not isinstance(mesh, Mesh):
-            raise ArgumentError(f'mesh must be a jax.sharding.Mesh, "auto" or None, not {mesh!r}.')
+            raise ArgumentError(f'mesh must be a jax.sharding.Mesh, "auto" or None, not {shown(mesh)}.')
         self.mesh = automatic(mesh) if isinstance(mesh, Mesh) else None
         # Where the batches go, and where an array goes that has no place of its own.
         self.devices = self.mesh or next(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxflow.core.errors import ArgumentError
+from jaxflow.core.errors import ArgumentError, shown
 from jaxflow.train.aliases import Figure, Logs
 from jaxflow.train.run.pace import SPAN_SECONDS, Gauge
 
@@ -20,7 +20,7 @@ class Progress:
     def __init__(self, verbose: int | str, is_leader: bool = True) -> None:
         if verbose not in ("auto", 0, 1, 2):
             raise ArgumentError(
-                f'verbose must be "auto", 0 (silent), 1 (a bar) or 2 (lines), not {verbose!r}.'
+                f'verbose must be "auto", 0 (silent), 1 (a bar) or 2 (lines), not {shown(verbose)}.'
             )
         self.silent = not verbose or not is_leader
         self.has_bar = verbose != 2 and not self.silent and sys.stdout.isatty()

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, strong
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.meshes import chosen_sharding, is_offloaded, names_axes, no_mesh
 from jaxflow.train.aliases import Array, KeyPath, PyTree
 from jaxflow.train.model.model import Model
@@ -43,7 +43,7 @@ def fsdp(
     """
     min_size = integer(min_size, "min_size", 0)
     if not isinstance(mesh, Mesh | None) and mesh != "auto":
-        raise ArgumentError(f"fsdp: mesh must be a jax.sharding.Mesh or None, not {mesh!r}.")
+        raise ArgumentError(f"fsdp: mesh must be a jax.sharding.Mesh or None, not {shown(mesh)}.")
     if isinstance(model_or_make, Model):
         model, program = model_or_make, None
     else:

@@ -11,7 +11,7 @@ import optax
 
 from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced, strong
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.keys import Seed, fold, jax_key, seed_words
 from jaxflow.data.saved.identity import program_identity
 from jaxflow.train.aliases import Array, Batch, Json, Metrics, Params, PyTree, State
@@ -189,10 +189,10 @@ def _check_arguments(loss: object, objective: object, functions: list, metrics: 
         raise ArgumentError("Give a Trainer either a loss or an objective.")
     if not all(map(callable, functions)):
         given = objective if loss is None else loss
-        raise UsageError(f"A loss is a function, such as optax.squared_error, not {given!r}.")
+        raise UsageError(f"A loss is a function, such as optax.squared_error, not {shown(given)}.")
     if not isinstance(metrics, Mapping | None):
         raise UsageError(
-            f'metrics must be a dict such as {{"accuracy": jf.metrics.Accuracy()}}, not {metrics!r}.'
+            f'metrics must be a dict such as {{"accuracy": jf.metrics.Accuracy()}}, not {shown(metrics)}.'
         )
     for name, metric in (metrics or {}).items():
         if not isinstance(name, str) or name == "loss":
@@ -202,7 +202,7 @@ def _check_arguments(loss: object, objective: object, functions: list, metrics: 
         ):
             raise UsageError(
                 f"The metric {name!r} must be an object with init, update and result, such as "
-                f"jf.metrics.Accuracy() or jf.metrics.Mean(function), not {metric!r}."
+                f"jf.metrics.Accuracy() or jf.metrics.Mean(function), not {shown(metric)}."
             )
     if ema is not None and not is_traced(ema) and not 0 <= ema < 1:
         raise ArgumentError(f"ema is a decay of at least 0 and below 1, such as 0.999, not {ema}.")

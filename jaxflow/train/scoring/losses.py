@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, Error, UsageError, shown
 from jaxflow.core.padding import Padded
 from jaxflow.train.aliases import Array, Outputs, PyTree, Shapes, Targets, Weight
 from jaxflow.train.axes import on_either_axes
@@ -69,7 +69,9 @@ def class_weight_table(class_weight: object) -> np.ndarray | None:
     if class_weight is None:
         return None
     if not isinstance(class_weight, Mapping) or not class_weight:
-        raise UsageError(f"class_weight must be a dict such as {{0: 1.0, 1: 5.0}}, not {class_weight!r}.")
+        raise UsageError(
+            f"class_weight must be a dict such as {{0: 1.0, 1: 5.0}}, not {shown(class_weight)}."
+        )
     labels = [integer(label, "A label in class_weight", 0) for label in class_weight]
     table = np.ones(max(labels) + 1, sums.dtype())
     table[labels] = list(class_weight.values())
