@@ -1,4 +1,7 @@
-"""From packed rows to what a language model trains on. These are traceable, and take a row or a batch."""
+"""Targets and attention masks for a language model, from the rows of `Dataset.pack`.
+
+Both functions are traceable, and take a row or a batch.
+"""
 
 from collections.abc import Mapping
 
@@ -15,10 +18,13 @@ _FIELDS = ("tokens", "segment_ids", "positions")
 
 
 def next_token(row: Element) -> tuple[dict[str, jax.Array], jax.Array, jax.Array]:
-    """`(inputs, targets, weight)` from a row of `pack`, each one step shorter than the row.
+    """Turn a row of `pack` into `(inputs, targets, weight)` for predicting the next token, as `fit` takes them.
 
-    `inputs` has `tokens`, `segment_ids` and `positions`. The weight is 0 where a target begins another segment
-    or is padding. If the packed tokens are a dict of `ids` and a `loss_mask`, the mask weighs the targets too.
+    Each is one token shorter than the row. `inputs` is a dict of `tokens`, `segment_ids` and `positions`. The
+    weight is 0 where the target is padding or the first token of another sequence.
+
+    To leave prompts out of the loss, pack dicts of `ids` and a `loss_mask`. Each target's weight is then
+    multiplied by its mask.
 
     >>> rows = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[5, 6, 7], [8, 9]])).pack(6)
     >>> inputs, targets, weight = rows.map(jf.text.next_token)[0]
@@ -41,9 +47,10 @@ def next_token(row: Element) -> tuple[dict[str, jax.Array], jax.Array, jax.Array
 
 
 def causal_mask(segment_ids: ArrayLike) -> jax.Array:
-    """Whether each query (the last axis but one) may see each key: itself, and earlier steps of its own segment.
+    """Make the attention mask of a packed row, so that a token sees only its own sequence, up to itself.
 
-    Padding sees only padding, so no query is left with nothing, which would make its attention NaN.
+    `mask[..., query, key]` is true where attention is allowed. Padding attends to padding, since a query with
+    nothing to attend to would give NaN.
 
     >>> jf.text.causal_mask(np.array([1, 1, 2])).astype(int).tolist()
     [[1, 0, 0], [1, 1, 0], [0, 0, 1]]

@@ -14,7 +14,10 @@ from jaxflow.core.spec import RaggedSpec, Spec, spec_of
 
 
 class Ragged(Column):
-    """Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. Both arrays may be memory maps.
+    """Sequences of different lengths, such as tokenised texts, stored end to end in one array.
+
+    Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. Both arrays may be memory maps. Give it to
+    `Dataset.from_tensor_slices` for a dataset of the sequences.
 
     >>> [row.tolist() for row in Ragged.from_list([[1, 2], [], [3]])]
     [[1, 2], [], [3]]
@@ -39,7 +42,7 @@ class Ragged(Column):
 
     @classmethod
     def from_list(cls, arrays: Iterable[Any]) -> "Ragged":
-        """A column holding a copy of each of these sequences."""
+        """Copy a list of sequences into a `Ragged`."""
         if isinstance(arrays, list) and (ids := _joined_ids(arrays)) is not None:
             return cls(ids, np.cumsum([0, *map(len, arrays)], dtype=np.int64))
         rows = [np.asarray(row) for row in arrays]

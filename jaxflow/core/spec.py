@@ -14,7 +14,7 @@ from jaxflow.core.errors import DataError
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Spec:
-    """A shape, with `None` where a size varies, and a dtype (`str` for text).
+    """The shape and dtype of one field of an element. `None` is a size that varies, and the dtype `str` is text.
 
     >>> Spec((None, 3), "float32")
     Spec((None, 3), float32)

@@ -115,16 +115,18 @@ class Dataset:
 
     @staticmethod
     def range(*bounds: int) -> "Dataset":
-        """The integers of `range(stop)` or `range(start, stop, step)`. They take no memory."""
+        """A dataset of the integers in `range(stop)` or `range(start, stop, step)`. They take no memory."""
         return _dataset(range_of(*bounds))
 
     @staticmethod
     def from_tensor_slices(tensors: Element, *more: Element, lazy: bool = False) -> "Dataset":
-        """The rows of an array, or of a tuple or dict of arrays.
+        """Make a dataset with an element for each row of an array, or of a tuple or dict of arrays.
 
-        Numbers are copied to the device. With strings, a memory map or a `Ragged`, all stay on the host.
-        With `lazy=True` they stay where they are, and are read by runs and chunks: HDF5, Zarr, NumPy, or
-        anything else with a `shape`, a `dtype` and slices.
+        Numbers are copied to the device. If any column is text, a memory map or a `Ragged`, all the columns
+        stay on the host.
+
+        For arrays too large to copy, give `lazy=True`, and rows are read as they are needed. That works for
+        HDF5, Zarr, NumPy, and anything else with a `shape`, a `dtype` and slices.
         """
         return _dataset(slices_of((tensors, *more) if more else tensors, lazy))
 
@@ -135,7 +137,10 @@ class Dataset:
 
     @staticmethod
     def zip(*datasets: Any) -> "Dataset":
-        """Elements side by side, up to the shortest input. Takes datasets, or one tuple or dict of them."""
+        """Pair up the elements of several datasets, until the shortest ends.
+
+        Pass the datasets as arguments to get tuples, or pass one tuple or dict of them to get that structure.
+        """
         tree = datasets[0] if len(datasets) == 1 and not isinstance(datasets[0], Dataset) else datasets
         leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Dataset | list))
         stages, settings = _combined(leaves, "zip()")
@@ -148,9 +153,10 @@ class Dataset:
         seed: Seed | None = None,
         stop_on_empty_dataset: bool | None = None,
     ) -> "Dataset":
-        """Take each element from one of `datasets`, drawn by weight.
+        """Take each element from one of `datasets`, chosen at random by `weights`. For exact shares, use `mix`.
 
-        If an input can end, `stop_on_empty_dataset` must say whether to stop there or go on with the others.
+        If an input can run out, `stop_on_empty_dataset` must say whether to stop there or go on with the
+        others.
         """
         stages, settings = _combined(list(datasets), "sample_from_datasets()")
         return _dataset(sampled(stages, weights, seed, stop_on_empty_dataset), settings)
@@ -159,11 +165,14 @@ class Dataset:
     def mix(
         datasets: Sequence["Dataset"] | Mapping[str, "Dataset"], weights: Weights, *, seed: Seed | None = None
     ) -> "Dataset":
-        """An endless mixture of a list or dict of finite datasets, each read in its own order as by `repeat()`.
+        """Blend a list or dict of finite datasets in fixed proportions, without end.
 
-        `weights` is a list or dict to match, and counts elements. Shares are exact: at every 1,024th row each
-        dataset's count is within a few rows of its share. `{first_row: weights}` changes them on the way.
-        `skip` and resuming cost nothing at any position.
+        Each dataset is read in its own order, and starts again when it ends, as with `repeat()`. `weights` is a
+        list or dict that matches `datasets`, and gives each one's share of the elements. The shares are exact:
+        after every 1,024 rows, each dataset's count is within a few rows of its share.
+
+        To change the proportions during a run, give `{first_row: weights, ...}`. `skip` and resuming are as
+        quick at any position as at the start.
 
         >>> zeros, ones = jf.Dataset.range(1), jf.Dataset.range(1, 2)
         >>> int(jf.Dataset.mix([zeros, ones], [3, 1]).take(1024).to_arrays().sum())
@@ -181,11 +190,17 @@ class Dataset:
         num_parallel_calls: int | None = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> "Dataset":
-        """The records of a `jf.Source`, or of anything with `__len__` and `__getitem__`, read on the host as needed.
+        """Make a dataset from an object that holds records. They are read on the host, as they are needed.
 
-        A stream with `state_dict` and `load_state_dict`, such as Hugging Face's `IterableDataset`, is read in order.
-        Pass `element_spec` if their shapes vary, and `num_parallel_calls` if reading is slow and thread-safe.
-        `transform` gets each record untouched (a PIL image, a None, nested lists) and returns the element.
+        Args:
+            source: Anything with `__len__` and `__getitem__`, such as a list or a PyTorch, Grain or Hugging
+                Face dataset, or a `jf.Source`. It may also be a stream with `state_dict` and `load_state_dict`,
+                such as Hugging Face's `IterableDataset`, which is read in order.
+            element_spec: The shapes and dtypes of an element, by default those of the first. Give it if shapes
+                vary.
+            num_parallel_calls: How many threads read at once. Give it if reading is slow and thread-safe.
+            transform: A function that turns a record into an element. It gets the record untouched, so that may
+                be a PIL image, a None or nested lists.
         """
         return _dataset(from_source(source, element_spec, worker_count(num_parallel_calls), transform))
 
@@ -193,28 +208,39 @@ class Dataset:
     def from_generator(
         make_iterator: Callable[[], Iterable[Element]], element_spec: ElementSpec = None
     ) -> "Dataset":
-        """The elements of `make_iterator()`, which is called anew for each pass."""
+        """Make a dataset of what `make_iterator()` yields. The function is called again for each pass.
+
+        The dataset has no length or random access, and resuming reads the iterator again from its start.
+        """
         return _dataset(from_generator(make_iterator, element_spec))
 
     @staticmethod
     def load(
         directory: PathLike, element_spec: ElementSpec = None, *, storage_options: StorageOptions = None
     ) -> "Dataset":
-        """The elements that `save` wrote to a folder or a URL. They are read by byte range, as they are needed.
+        """Open a dataset that `save` wrote to a folder or a URL. Rows are read as they are needed.
 
-        Elements of your own classes come back as dicts or named tuples, unless `element_spec` has those classes.
+        Elements of your own classes come back as dicts or named tuples, unless `element_spec` has those
+        classes.
         """
         return _dataset(loaded_as(Folder(locate(directory, storage_options)), element_spec))
 
     # Compute
 
     def map(self, map_func: Callable[..., Element], num_parallel_calls: int | None = None) -> "Dataset":
-        """Apply a JAX function to each element. It is traced now, and vectorised whatever `num_parallel_calls` is."""
+        """Apply a JAX function to each element. For plain Python, use `host_map`.
+
+        Write the function for one element; a tuple is unpacked into its arguments. It is traced now and
+        compiled under `vmap`, so `num_parallel_calls`, which tf.data has, makes no difference.
+        """
         worker_count(num_parallel_calls)
         return self._then(mapped(self._stage, self._settings, map_func))
 
     def random_map(self, map_func: Callable[..., Element], seed: Seed | None = None) -> "Dataset":
-        """Like `map`, with `map_func(key, ...)` given a fresh key for each element, pass and epoch."""
+        """Like `map`, for random augmentation: `map_func(key, ...)` gets a PRNG key before the element.
+
+        The key is different for each element, pass and epoch, and the same whenever a run is repeated.
+        """
         return self._then(mapped(self._stage, self._settings, map_func, Draw.of(seed)))
 
     def host_map(
@@ -228,12 +254,19 @@ class Dataset:
         batch_size: int | None = None,
         executor: ExecutorChoice = "threads",
     ) -> "Dataset":
-        """Apply plain Python to each element, keeping the order.
+        """Apply plain Python, such as a decoder or a tokeniser, to each element. The order is kept.
 
-        `executor` is "threads", "processes" (for code that holds the GIL) or a `concurrent.futures.Executor`.
-        With `batch_size` the function gets up to that many rows at once and returns a result for each, and the
-        dataset still has single elements. With `random=True` it first gets a NumPy `Generator`. Without
-        `element_spec` it is called once more on the first element, in this process, to learn the spec.
+        Args:
+            map_func: The function. It gets NumPy arrays and text, and a tuple is unpacked into its arguments.
+            num_parallel_calls: How many calls run at once. By default jaxflow chooses.
+            element_spec: The shapes and dtypes of a result. Without it, the function is called once more on the
+                first element, in this process, to learn them.
+            random: Whether the function gets a seeded NumPy `Generator` before the element.
+            seed: This stage's own seed, which is combined with the run's.
+            batch_size: Call the function on up to this many rows at once. It must return a result for each row,
+                and the dataset still yields single elements.
+            executor: Where the calls run: "threads", "processes" (for code that holds the GIL), or any
+                `concurrent.futures.Executor`.
 
         >>> words = jf.Dataset.from_tensor_slices(["a", "bc", "def"])
         >>> words.host_map(lambda batch: [len(word) for word in batch], batch_size=2).to_arrays().tolist()
@@ -267,7 +300,10 @@ class Dataset:
         return self._then(filtered(self._stage, self._settings, predicate))
 
     def flat_map(self, map_func: Callable[..., "Dataset"]) -> "Dataset":
-        """Join the datasets that `map_func` builds from each element. If it cannot be traced, it runs on the host."""
+        """Turn each element into a dataset with `map_func`, and join those datasets end to end.
+
+        A function that JAX cannot trace, such as one that opens a file, runs on the host.
+        """
         return self._then(flat_mapped(self._stage, self._settings, map_func))
 
     def interleave(
@@ -277,9 +313,11 @@ class Dataset:
         block_length: int = 1,
         num_parallel_calls: int | None = None,
     ) -> "Dataset":
-        """Like `flat_map`, but with `cycle_length` inner datasets open, which give `block_length` elements in turn.
+        """Like `flat_map`, but read several of the inner datasets in turn, as when mixing the lines of many files.
 
-        `map_func` is plain Python. `num_parallel_calls` of them are read at once, which never changes the order.
+        `map_func` is plain Python. `cycle_length` of its datasets are open at a time, and each gives
+        `block_length` elements at its turn. `num_parallel_calls` of them are read at once, which never changes
+        the order.
 
         >>> letters = jf.Dataset.from_tensor_slices(["ab", "cde", "f"])
         >>> mixed = letters.interleave(lambda word: jf.Dataset.from_tensor_slices(list(word)), 2)
@@ -290,15 +328,18 @@ class Dataset:
         return self._then(interleaved(self._stage, map_func, cycle_length, block_length, workers))
 
     def take_while(self, predicate: Callable[..., Element]) -> "Dataset":
-        """End before the first element for which a JAX function returns false."""
+        """Keep elements until a JAX function first returns false, and end there."""
         return self._then(taken_while(self._stage, self._settings, predicate))
 
     def enumerate(self) -> "Dataset":
-        """Elements become `(position, element)`."""
+        """Number the elements from 0: each becomes `(position, element)`."""
         return self._then(Enumerate(self._stage))
 
     def ignore_errors(self) -> "Dataset":
-        """Skip host records that fail. They are logged, and counted in the iterator's `skipped`."""
+        """Skip the records that fail to be read or processed on the host, such as damaged images.
+
+        They are logged, and counted in the iterator's `skipped`.
+        """
         return self._then(ignoring_errors(self._stage))
 
     # Order
@@ -306,7 +347,12 @@ class Dataset:
     def shuffle(
         self, buffer_size: int | None = None, seed: Seed | None = None, reshuffle_each_iteration: bool = True
     ) -> "Dataset":
-        """A random permutation of each pass. Only a stream uses `buffer_size`, and it must be given one."""
+        """Put the elements in a random order, which is new in each epoch and in each pass of `repeat`.
+
+        Data with random access is shuffled whole, and needs no `buffer_size`. A stream, such as a generator, is
+        shuffled through a buffer of `buffer_size` elements, and must be given that size. With
+        `reshuffle_each_iteration=False` the order is always the same, and depends on `seed` alone.
+        """
         return self._then(
             shuffled(self._stage, self._settings, buffer_size, seed, bool(reshuffle_each_iteration))
         )
@@ -321,11 +367,19 @@ class Dataset:
         seed: Seed | None = None,
         reshuffle_each_iteration: bool = True,
     ) -> "Dataset":
-        """A permutation of each pass that keeps reads local: blocks in random order, then each `buffer_size` rows.
+        """Shuffle data that is stored in blocks, such as Parquet's row groups, so that each block is read once.
 
-        The blocks are the source's own, such as Parquet's row groups, unless `block_size` gives their rows.
-        With `lanes` and the global `batch_size`, each batch takes an equal run of rows from lanes that have
-        different blocks, so any number of processes that divides `lanes` fetches each block once.
+        The blocks are put in random order, and then the rows are shuffled within each run of `buffer_size`
+        rows. Every row comes once in each pass.
+
+        Args:
+            buffer_size: How many rows are shuffled together. Choose enough for many blocks.
+            block_size: The number of rows in a block. By default the blocks are the source's own.
+            lanes: For several processes: deal the blocks into this many groups, each of which fills an equal
+                part of every batch. If the number of processes divides it, each block is fetched only once.
+            batch_size: The size of the global batch that follows. `lanes` needs it.
+            seed: This stage's own seed, which is combined with the run's.
+            reshuffle_each_iteration: With False the order is always the same, and depends on `seed` alone.
 
         >>> rows = jf.Dataset.range(8).block_shuffle(4, block_size=4).batch(4)
         >>> sorted(sorted(batch.tolist()) for batch in rows.iterate())
@@ -337,11 +391,11 @@ class Dataset:
         )
 
     def repeat(self, count: int | None = None) -> "Dataset":
-        """`count` passes, or endless ones for None or -1. Each pass draws afresh."""
+        """Go through the dataset `count` times, or for ever with None or -1. Random stages draw anew each time."""
         return self._then(repeated(self._stage, count))
 
     def take(self, count: int | Array) -> "Dataset":
-        """At most the first `count` elements, or all for -1. `count` may be traced."""
+        """Keep at most the first `count` elements, or all for -1. `count` may be traced."""
         return self._then(taken(self._stage, count))
 
     def skip(self, count: int) -> "Dataset":
@@ -349,11 +403,14 @@ class Dataset:
         return self._then(skipped(self._stage, count))
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
-        """Every `num_shards`-th element, from `index` on. Later random stages draw afresh in each shard."""
+        """Keep every `num_shards`-th element, starting at `index`. Later random stages differ from shard to shard.
+
+        Do not use it to divide training among processes: `fit` and `iterate(sharding=)` do that themselves.
+        """
         return self._then(sharded(self._stage, num_shards, index))
 
     def concatenate(self, dataset: "Dataset") -> "Dataset":
-        """This dataset, then the other. Their structure, ranks and dtypes must agree; sizes need not."""
+        """Follow this dataset with another. Their structure, ranks and dtypes must agree; sizes need not."""
         (first, second), settings = _combined([self, dataset], "concatenate()")
         return _dataset(concatenated(first, second, settings), settings)
 
@@ -366,11 +423,16 @@ class Dataset:
         stratify: RowValues | None = None,
         groups: RowValues | None = None,
     ) -> tuple["Dataset", ...]:
-        """Random parts that share no row, decided by `seed` alone.
+        """Divide the rows at random into datasets that share none, such as for training and validation.
 
-        Each part gets its share of every class in `stratify`, and the rows of one of the `groups` stay in one
-        part. Each is an array with a value for every element, or a function of the element, which is run over
-        the whole dataset now. With `groups` the parts keep this dataset's order, and their sizes are approximate.
+        Args:
+            fractions: Each part's share of the rows.
+            seed: Decides which rows go where. The run's seed and the epoch have no effect on that.
+            stratify: The class of each row, so that every part gets its share of every class. Give an array
+                with a value for each element, or a function of the element, which is run over the whole dataset
+                now.
+            groups: The group of each row, such as its patient, given in the same way. A group's rows all go to
+                one part. The parts then keep this dataset's order, and their sizes are approximate.
 
         >>> train, test = jf.Dataset.range(6).split([0.7, 0.3], groups=["a", "a", "b", "b", "c", "c"])
         >>> len(train), len(test)
@@ -381,9 +443,10 @@ class Dataset:
     def folds(
         self, k: int, *, seed: Seed = 0, stratify: RowValues | None = None, groups: RowValues | None = None
     ) -> list[tuple["Dataset", "Dataset"]]:
-        """`k` pairs `(train, test)` for cross-validation. Each row is in one `test`, and in every other `train`.
+        """Make `k` pairs `(train, test)` for cross-validation.
 
-        Both keep this dataset's order. The other arguments are those of `split`.
+        Each row is in the `test` of one pair and in the `train` of all the others. Both keep this dataset's
+        order. The other arguments are those of `split`.
 
         >>> [(len(train), len(test)) for train, test in jf.Dataset.range(10).folds(3)]
         [(6, 4), (7, 3), (7, 3)]
@@ -392,10 +455,11 @@ class Dataset:
         return [(self._then(train), self._then(test)) for train, test in pairs]
 
     def sample(self, weights: RowValues, count: int | None = None, *, seed: Seed | None = None) -> "Dataset":
-        """`count` rows drawn with replacement, afresh in each epoch and pass. By default as many as there are.
+        """Draw rows at random with replacement, such as to balance classes. Each epoch and pass draws anew.
 
         A row's chance is in proportion to its weight. `weights` is an array with a number for every element, or
-        a function of the element, which is run over the whole dataset now.
+        a function of the element, which is run over the whole dataset now. `count` is the number of rows to
+        draw, by default the dataset's length.
 
         >>> sorted(set(jf.Dataset.range(4).sample([0, 1, 0, 3], 100).to_arrays().tolist()))
         [1, 3]
@@ -403,7 +467,9 @@ class Dataset:
         return self._then(weighted_sample(self._stage, self._settings, weights, count, seed))
 
     def __getitem__(self, index: Any) -> Any:
-        """The element at an index (of seed 0, epoch 0), or the dataset of a slice, a list of indices or a mask.
+        """`ds[i]` is one element. With a slice, a list of indices or a mask, the result is a dataset of those rows.
+
+        For a single element, random stages use seed 0 and epoch 0.
 
         >>> jf.Dataset.range(10, 15)[[3, 0, -1]].to_arrays().tolist()
         [13, 10, 14]
@@ -418,22 +484,24 @@ class Dataset:
     # Group
 
     def batch(self, batch_size: int, drop_remainder: bool = False, pad_remainder: bool = False) -> "Dataset":
-        """Stack consecutive elements. The last batch is short, unless it is dropped or padded.
+        """Stack every `batch_size` elements into a batch.
 
-        With `pad_remainder` every batch is a `Masked`, and the padding repeats a real row.
+        The last batch may be shorter. `drop_remainder` drops such a batch. `pad_remainder` fills it with copies
+        of a real row, and makes every batch a `jf.Masked`, whose mask tells the real rows from the padding.
         """
         return self._then(batched(self._stage, batch_size, drop_remainder, pad_remainder))
 
     def unbatch(self) -> "Dataset":
-        """The rows of each element, without those that a `Masked` marks as padding."""
+        """Undo `batch`: each row of each element becomes an element. The padding of a `Masked` is left out."""
         return self._then(unbatched(self._stage, self._settings))
 
     def window(
         self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
     ) -> "Dataset":
-        """Stack `size` elements, `stride` apart, every `shift` elements.
+        """Make sliding windows, each of `size` elements stacked.
 
-        Each short window at the end has a shape of its own to compile, so most uses want `drop_remainder`.
+        A window starts every `shift` elements, and takes every `stride`-th element from there. Each short
+        window at the end has another shape, and so costs a compilation: most uses want `drop_remainder=True`.
         """
         return self._then(windows(self._stage, size, shift, stride, drop_remainder))
 
@@ -444,9 +512,10 @@ class Dataset:
         padding_values: Element = None,
         drop_remainder: bool = False,
     ) -> "Dataset":
-        """Batch, turning each field of varying length into a `Padded`.
+        """Batch sequences of different lengths by padding them. Each such field becomes a `jf.Padded`.
 
-        Its width is the next power of two, unless `padded_shapes` gives one: an int, or one for each field.
+        The width is the batch's longest length, rounded up to a power of two and at least 8, so that few shapes
+        are compiled. To fix the width, give `padded_shapes`: an int, or one for each field.
         """
         return self._then(padded(self._stage, batch_size, padded_shapes, padding_values, drop_remainder))
 
@@ -460,10 +529,11 @@ class Dataset:
         *,
         drop_remainder: bool = False,
     ) -> "Dataset":
-        """Like `padded_batch`, but batching elements of similar length, padded to their bucket's upper boundary.
+        """Like `padded_batch`, but put sequences of similar length together, so that less padding is needed.
 
-        Bucket i holds lengths from boundary i - 1 up to, not including, boundary i. The length is that of the
-        longest sequence, or what `element_length_func` (plain Python) returns.
+        Bucket i holds lengths from boundary i - 1 up to, not including, boundary i, and is padded to that
+        boundary. An element's length is that of its longest sequence, or what `element_length_func` (plain
+        Python) returns.
         """
         padding = Padding(self._stage, "bucket_by_sequence_length()", padded_shapes, padding_values)
         buckets = bucket_boundaries, bucket_batch_sizes
@@ -472,14 +542,21 @@ class Dataset:
     def pack(
         self, length: int, *, split: bool = True, overlong: Overlong = "error", buffer_size: int = 4096
     ) -> "Dataset":
-        """Put sequences into rows: dicts of `tokens`, `segment_ids` and `positions`, each `length` long.
+        """Fill rows of `length` tokens with several sequences each, so that a language model sees little padding.
 
-        In each row, segments count from 1 and positions from 0. Segment 0 is padding. Sequences are joined
-        and cut where a row ends or, with `split=False`, kept whole: each `buffer_size` of them are then fitted
-        into few rows, longest first. One longer than a row is an `"error"`, or is `"truncate"`d or `"split"`.
+        A row is a dict of `tokens`, `segment_ids` and `positions`. `segment_ids` numbers the row's sequences
+        from 1, and is 0 for padding. `positions` counts from 0 within each of them.
 
-        Rows of a `Ragged` or a saved dataset are planned from lengths alone. If nothing before `pack` changes
-        between epochs, `len`, indexing and `shuffle()` then work too.
+        The packed dataset has `len`, indexing and a whole `shuffle()` if the sequences come from a `Ragged` or
+        a saved dataset, and nothing before `pack` changes between epochs.
+
+        Args:
+            length: The number of tokens in a row.
+            split: With True, sequences are laid end to end and cut where a row ends. With False they stay
+                whole, and are fitted into as few rows as the best-fit rule finds, longest first.
+            overlong: With `split=False`, what to do with a sequence longer than a row: "error", "truncate" or
+                "split".
+            buffer_size: With `split=False`, how many sequences are fitted at a time.
 
         >>> sequences = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[1], [2, 2], [3, 3, 3]]))
         >>> sequences.pack(4, split=False).to_arrays()["tokens"].tolist()
@@ -496,10 +573,14 @@ class Dataset:
         *,
         version: str | int | None = None,
     ) -> "Dataset":
-        """Compute every element now and keep them: numbers on the device, or everything in a mapped file.
+        """Compute every element now and keep the results, so that later epochs skip the work.
 
-        The file is reused while the pipeline, your code that it reaches and its input files are unchanged.
-        A `version` stands in for that code: the file is then reused until you give another.
+        Args:
+            filename: Keep them in this file, and not on the device, which holds only numbers. Later runs reuse
+                the file until the pipeline, your code that it calls or its input files change.
+            freeze_randomness: Allow random stages, and keep what they give at seed 0, epoch 0.
+            version: Your own label for that code. The code is then not inspected: give another label when you
+                change it.
         """
         return self._then(cached(self._stage, self._settings, filename, freeze_randomness, version))
 
@@ -513,11 +594,20 @@ class Dataset:
         executor: ExecutorChoice = "threads",
         storage_options: StorageOptions = None,
     ) -> "Dataset":
-        """Write every element to a folder or a URL as Arrow shards, showing progress, and return them loaded.
+        """Compute every element, write them to a folder or a URL as Arrow shards, and return the saved dataset.
 
-        "keep" uses what is there if `cache` would, with the same meaning of `version`, and otherwise raises.
-        A killed save carries on from its finished shards. The work is shared by the workers of `executor`, and
-        by the processes of `jax.distributed`, all of which must call this.
+        It shows its progress. If it is killed, the same call carries on from the shards that were finished.
+        Under `jax.distributed`, all processes must call it, and they share the work.
+
+        Args:
+            directory: The folder or URL.
+            if_exists: What to do if a dataset is already there. "error" raises, and "replace" writes a new one.
+                "keep" loads it if the same pipeline made it, as `cache` would judge, and otherwise raises.
+            version: Your own label for the pipeline's functions, as in `cache`.
+            freeze_randomness: Allow random stages, and save what they give at seed 0, epoch 0.
+            executor: The workers that share the writing: "threads", "processes" or a
+                `concurrent.futures.Executor`.
+            storage_options: For fsspec, if `directory` is a URL.
         """
         folder = Folder(locate(directory, storage_options))
         return self._then(
@@ -525,7 +615,10 @@ class Dataset:
         )
 
     def prefetch(self, buffer_size: int = AUTOTUNE) -> "Dataset":
-        """Set how many elements are prepared ahead, rounded up to whole chunks. 0 turns that off."""
+        """Set how many elements are prepared ahead, rounded up to whole chunks. 0 turns reading ahead off.
+
+        Datasets read ahead by default, so you seldom need this.
+        """
         depth = integer(buffer_size, "prefetch()'s buffer_size", -1)
         return _dataset(self._stage, dataclasses.replace(self._settings, prefetch=depth))
 
@@ -537,18 +630,21 @@ class Dataset:
         return _dataset(with_eager(self._stage, settings.eager), settings)
 
     def apply(self, transformation_func: Callable[["Dataset"], _Result]) -> _Result:
-        """`transformation_func(self)`, for chaining."""
+        """Return `transformation_func(self)`, so that a function of your own fits into a chain of methods."""
         return transformation_func(self)
 
     # Ask
 
     @property
     def element_spec(self) -> ElementSpec:
-        """A pytree of `Spec`, with `None` where a size varies."""
+        """The shapes and dtypes of an element, as a pytree of `jf.Spec` with `None` where a size varies."""
         return self._stage.spec
 
     def cardinality(self) -> int:
-        """The number of elements, `INFINITE` or `UNKNOWN`. After a filter on host data this reads the data once."""
+        """The number of elements, or `jf.INFINITE` or `jf.UNKNOWN`.
+
+        After a filter on host data, this reads the data once to count it.
+        """
         return self._cardinality
 
     @functools.cached_property
@@ -587,18 +683,22 @@ class Dataset:
         return f"<Dataset of {length_text(self._stage.extent.sure_length)} elements: {self.element_spec}>"
 
     def explain(self) -> str:
-        """The stages as they will run, one on each line, with length, kind of access, place and spec.
+        """Describe the pipeline as text, with a line for each stage.
 
-        A remark marks each stage that makes every process of a distributed run read all the records.
+        A line gives the stage's length, whether it has random access, where it runs, and its spec. A remark
+        marks each stage that makes every process of a distributed run read all the records.
         """
         return explain(self._stage)
 
     def profile(self, count: int = 1000) -> str:
-        """Read up to `count` elements, and give a table of each stage's time and rate, the slowest, and what to try."""
+        """Find the slow stage: read up to `count` elements, and return a table of each stage's time and rate.
+
+        The text ends with the slowest stage and what to try.
+        """
         return profile(self._stage, self._settings, integer(count, "profile()'s count", 1))
 
     def to_arrays(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
-        """All elements, stacked: JAX arrays for device data, and NumPy arrays or `Ragged` for host data."""
+        """Stack all the elements: into JAX arrays for device data, and NumPy arrays or a `Ragged` for host data."""
         stage = self._compilable if inside_jit() else self._stage
         return to_arrays(stage, self._settings, run_key(*_or_zero(seed, epoch)))
 
@@ -613,10 +713,13 @@ class Dataset:
     def iterate(
         self, seed: Seed = 0, epoch: int = 0, *, sharding: "Sharding | Mesh | jax.Device | None" = None
     ) -> DatasetIterator:
-        """An iterator over one epoch as JAX arrays, with `get_state()` and `set_state(state)`.
+        """Return an iterator over one epoch, which yields JAX arrays. `seed` and `epoch` decide the random stages.
 
-        With `sharding`, each batch is placed so, and each of several processes reads only its own rows. A mesh
-        splits the rows over its first axis. An axis that the devices do not divide is whole on each of them.
+        To resume later, save the iterator's `get_state()`, and give it to `set_state` of a new one.
+
+        With `sharding`, each batch comes already placed on those devices, and each of several processes reads
+        only its own rows. A mesh splits the rows over its first axis. An axis that the devices do not divide
+        evenly is not split.
         """
         key = self._python_key(seed, epoch)
         if sharding is None:
@@ -624,7 +727,7 @@ class Dataset:
         return ShardedIterator(self._stage, self._settings, key, sharding)
 
     def as_numpy_iterator(self, seed: Seed = 0, epoch: int = 0) -> DatasetIterator:
-        """Like `iterate`, with NumPy arrays. It is much the faster for tiny elements."""
+        """Like `iterate`, but yield NumPy arrays. For tiny elements this is much faster."""
         return DatasetIterator(self._stage, self._settings, self._python_key(seed, epoch), numpy=True)
 
     def _python_key(self, seed: Seed, epoch: int) -> Key:
@@ -656,19 +759,25 @@ class Dataset:
         return run_key(*_or_zero(seed, epoch))
 
     def at(self, indices: Array, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
-        """The elements at `indices`, stacked in their shape. Traced indices out of range are clamped."""
+        """Return the elements at `indices`, stacked along leading axes of that shape. It also works inside jit.
+
+        A traced index that is out of range is clamped.
+        """
         key = self._key(seed, epoch, "at")
         return elements_at(self._indexed, key, indices)
 
     def init(self, *, seed: Seed | None = None, epoch: int | Array = None) -> Element:
-        """The state before the first element, for `next`: a pytree of arrays."""
+        """Start reading with `next`: return the state before the first element, which is a pytree of arrays."""
         jit.require_one_shape(self._compilable, "next")
         return jit.first_state(
             self._compilable, Engine(self._settings.max_rejections), self._key(seed, epoch, "init")
         )
 
     def next(self, state: Cursor) -> tuple[Cursor, Element, Array]:
-        """`(state, element, ok)`. Past the end `ok` is false and `element` is filler."""
+        """Read one element as a pure function, for use inside jit. Get the first state from `init`.
+
+        It returns `(state, element, ok)`. Past the end, `ok` is false and `element` means nothing.
+        """
         jit.require_one_shape(self._compilable, "next")
         state, element, ok = jit.next_element(self._compilable, Engine(self._settings.max_rejections), state)
         if self._compilable.extent.length_assumes_progress and not is_traced(ok) and not ok:
@@ -683,7 +792,9 @@ class Dataset:
         seed: Seed | None = None,
         epoch: int | Array = None,
     ) -> Any:
-        """Fold `f(carry, element)` over one pass. A short last batch of known length is allowed.
+        """Run `carry = f(carry, element)` over one pass, starting from `initial`, and return the last carry.
+
+        It also works inside jit. The last batch may be short, if the dataset's length is known.
 
         >>> int(jf.Dataset.range(5).reduce(0, lambda total, x: total + x))
         10
@@ -697,7 +808,10 @@ class Dataset:
     def scan(
         self, f: Step, initial: Carry, *, seed: Seed | None = None, epoch: int | Array = None
     ) -> tuple[Carry, Element]:
-        """`(carry, stacked outputs)` of `f(carry, element)`, like `lax.scan`. The length must be known."""
+        """Like `lax.scan` over the elements: `f(carry, element)` returns the next carry and an output.
+
+        The result is `(carry, stacked outputs)`. The dataset's length must be known.
+        """
         if not callable(f):
             raise UsageError(f"scan() needs a function first, not {shown(f)}.\n    write:  scan(f, initial)")
         return self._fold(f, initial, self._key(seed, epoch, "scan"), "scan")

@@ -20,12 +20,13 @@ def worker_count(num_parallel_calls: int | None) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Given to `Dataset.with_options`. A setting left as None keeps its earlier value.
+    """Settings for how a dataset is read, to give to `Dataset.with_options`. None keeps the earlier value.
 
-    eager: call user functions element by element, untraced, for `print` and debuggers.
-    max_rejections: how many elements in a row an endless filter may reject before it raises (a million).
-    chunk_bytes: about how much data is computed in one go (4 MiB).
-    memory_budget: about how many bytes a reader may hold, besides shuffle buffers (256 MiB).
+    Attributes:
+        eager: Call your functions on real values, one element at a time, so that `print` and debuggers work.
+        max_rejections: How many elements in a row an endless filter may reject before it raises (a million).
+        chunk_bytes: About how much data is computed in one go (4 MiB).
+        memory_budget: About how many bytes a reader may hold, besides shuffle buffers (256 MiB).
     """
 
     eager: bool | None = None
