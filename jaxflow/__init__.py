@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from jaxflow.train.sweep import sweep
     from jaxflow.train.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Loaded on first use, so that importing jaxflow costs almost nothing.
 _MODULES = {

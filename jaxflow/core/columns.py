@@ -40,21 +40,24 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def __len__(self) -> int:
-        """The number of rows, which must not change: `return len(self.offsets)`."""
+        """Return the number of rows, which must not change."""
 
     @abc.abstractmethod
     def read(self, indices: np.ndarray) -> Block:
-        """The batch of these rows: `return {"x": self.x[indices], "name": [self.names[i] for i in indices]}`.
+        """Return the rows at `indices` as one batch, in the structure of `spec`.
 
-        `indices` is an int64 array in any order, and may repeat a row. The batch has the structure of `spec`.
-        Each field is an array with a row for each index, or a list or `Ragged` if it is text or varies in size.
+        `indices` is an int64 array in any order, and may repeat a row. Each field of the batch is an array with
+        a row for each index. A field that is text, or varies in size, is a list or a `Ragged`. For example:
+        `return {"x": self.x[indices], "name": [self.names[i] for i in indices]}`.
+
         Several threads may call this at once, and a later call must not change an earlier batch.
         """
 
     def fingerprint(self) -> str | None:
-        """Text that changes when the rows do: `return f"{self.path}:{os.stat(self.path).st_mtime_ns}"`.
+        """Return text that changes whenever the rows do, so that `cache(filename)` can tell that it is stale.
 
-        This is optional. Without it, `cache(filename)` reads every row to learn whether its file is stale.
+        For example: `return f"{self.path}:{os.stat(self.path).st_mtime_ns}"`. This method is optional. Without
+        it, `cache(filename)` reads every row to find out.
         """
         return None
 
