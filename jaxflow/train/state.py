@@ -13,6 +13,7 @@ from jaxflow.core.keys import Seed
 from jaxflow.train.aliases import Array, Figure, Json, Params, State
 from jaxflow.train.model import freezing
 from jaxflow.train.model.model import Model
+from jaxflow.train.trees import cast_like
 
 
 class DataPosition(NamedTuple):
@@ -23,12 +24,6 @@ class DataPosition(NamedTuple):
     buffer: Array = None  # the bytes of its arrays, if they are not in the JSON
     recount: bool = False  # whether only the state's count of batches still holds
     counts_passes: bool = False  # whether `steps` or `validate_every` has set passes apart from epochs
-
-
-def with_average(model: Model, average: Params) -> Model:
-    """`model` with averaged parameters, in the dtypes of its own."""
-    params = jax.tree.map(lambda mean, param: mean.astype(param.dtype), average, model._trained)
-    return model._with_trained(params)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +38,7 @@ class TrainState:
         seed: The run's seed, as two uint32 words.
         lr_scale: A factor on every update, 1 until a callback changes it.
         ema: The averaged parameters, from `ema=` or from an optimiser that averages; else None.
+        ema_state: With `ema=`, the average of the model's state, such as batch norm's statistics.
     """
 
     model: Model
@@ -52,13 +48,19 @@ class TrainState:
     seed: jax.Array
     lr_scale: jax.Array
     ema: Params = None
+    ema_state: State = None
     # Where a run by steps left the data. It is outside the pytree, so that it causes no compilation.
     _position: DataPosition | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def eval_model(self) -> Model:
-        """The model that validation uses: `model`, with the averaged parameters if there are any."""
-        return self.model if self.ema is None else with_average(self.model, self.ema)
+        """The model that validation uses: `model`, with the averaged parameters and state if there are any."""
+        if self.ema is None:
+            return self.model
+        model = self.model._with_trained(cast_like(self.ema, self.model._trained))
+        return (
+            model if self.ema_state is None else model.replace(state=cast_like(self.ema_state, model.state))
+        )
 
     def replace(self, **changes: Any) -> "TrainState":
         """A copy with these attributes changed."""
@@ -67,7 +69,7 @@ class TrainState:
 
 jax.tree_util.register_dataclass(
     TrainState,
-    data_fields=["model", "opt_state", "step", "epoch", "seed", "lr_scale", "ema"],
+    data_fields=["model", "opt_state", "step", "epoch", "seed", "lr_scale", "ema", "ema_state"],
     meta_fields=[],
     drop_fields=["_position"],
 )

@@ -40,7 +40,8 @@ class Trainer:
         objective: In place of `loss`, for any batch:
             `objective(model, batch, *, key, step, training) -> (loss, model, logs)`. The loss and each log
             may be `jf.Weighted`.
-        ema: The decay, such as 0.999, of an average of the weights, which validation then uses.
+        ema: The decay, such as 0.999, of an average of the weights and of batch norm's statistics, which
+            validation then uses. It may be a schedule: a function of the number of updates made so far.
         check_labels: Whether a label outside the classes is an error. Give False if the loss masks such
             labels itself; the metrics of classes then skip them.
         microbatches: Take each batch in so many parts, one after another, to save memory. Row `i` goes to
@@ -61,7 +62,7 @@ class Trainer:
         metrics: Metrics | None = None,
         *,
         objective: Objective | None = None,
-        ema: float | None = None,
+        ema: float | optax.Schedule | None = None,
         check_labels: bool = True,
         microbatches: int = 1,
     ) -> None:
@@ -265,6 +266,10 @@ class Trainer:
         if not isinstance(model, TrainState):
             return self.init(model)
         expected = jax.eval_shape(self.init, model.model)
+        if (expected.ema_state is None) != (
+            model.ema_state is None
+        ):  # as when `ema` was set or removed by hand
+            model = model.replace(ema_state=self._steps.first_ema_state(model.model))
         if jax.tree.structure(expected) != jax.tree.structure(model):
             raise ArgumentError(
                 "This state was made by a Trainer with another optimiser or ema. To train its model with "

@@ -31,4 +31,17 @@ def is_key(leaf: object) -> bool:
 
 def widened(leaf: jax.Array) -> jax.Array:
     """`leaf` in at least float32, in which a long sum or an average does not stall."""
-    return leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32))
+    return (
+        leaf
+        if jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.dtype.itemsize >= 4
+        else leaf.astype(jnp.float32)
+    )
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree` in the dtypes of `like`, whose leaves may be Python numbers."""
+
+    def cast(leaf: jax.Array, other: jax.Array) -> jax.Array:
+        return leaf if is_key(leaf) else leaf.astype(jnp.result_type(other))
+
+    return jax.tree.map(cast, tree, like)

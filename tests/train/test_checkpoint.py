@@ -242,7 +242,8 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     stored = Path(__file__).parents[1] / "stored" / "checkpoint-v1.safetensors"
     shutil.copy(stored, tmp_path / "step-000000008-epoch-0001.safetensors")
     run, whole = fit(tmp_path, callbacks=[CrashAt(8)]), fit(None)
-    assert_close((run.state, run.history), (whole.state, whole.history))
+    # It has no average of the model's state, which therefore starts late.
+    assert_close(*((each.state.replace(ema_state=None), each.history) for each in (run, whole)))
 
 
 @pytest.mark.slow

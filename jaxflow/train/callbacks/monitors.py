@@ -105,12 +105,13 @@ class EarlyStopping(_Monitor):
         state, frozen = parted_state(self.state)
         structure, weights = jax.tree.structure(_weights(state)), self._weights
         if isinstance(state, TrainState):
-            # A checkpoint may be from before the run had averaged weights, which start as the parameters.
-            weights = (weights + weights)[: structure.num_leaves]
+            # A checkpoint may be from before the run had one or both averages, which start as the model.
+            own = len(jax.tree.leaves(state.model))
+            weights = (weights + weights[len(weights) - own : own])[: structure.num_leaves]
         best = structure.unflatten(weights)
         if not isinstance(state, TrainState):
             return best
-        return joined_state(state.replace(model=best[0], ema=best[1]), frozen)
+        return joined_state(state.replace(model=best[0], ema=best[1], ema_state=best[2]), frozen)
 
     def set_state(self, state: PyTree) -> None:
         super().set_state(state)
@@ -121,7 +122,7 @@ class EarlyStopping(_Monitor):
 
 
 def _weights(state: State) -> PyTree:
-    return (state.model, state.ema) if isinstance(state, TrainState) else state
+    return (state.model, state.ema, state.ema_state) if isinstance(state, TrainState) else state
 
 
 class ReduceLROnPlateau(_Monitor):

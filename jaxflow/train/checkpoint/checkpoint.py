@@ -22,6 +22,7 @@ from jaxflow.train.checkpoint.leaves import (
     by_name,
     from_named,
     placed_like,
+    saved_state,
     signature_difference,
     signature_of,
     with_weights,
@@ -29,6 +30,7 @@ from jaxflow.train.checkpoint.leaves import (
 from jaxflow.train.checkpoint.orbax_folder import OrbaxFolder, import_orbax
 from jaxflow.train.model.model import Model
 from jaxflow.train.state import TrainState
+from jaxflow.train.trees import cast_like
 
 _BACKENDS: dict[str, type[Backend]] = {each.name: each for each in (SafetensorsFolder, OrbaxFolder)}
 CHANGES = ("data", "optimizer", "seed", "step")
@@ -95,6 +97,7 @@ class Checkpoint:
         like = by_name(model, "state")
         if isinstance(model, Model):
             like |= by_name(model, "state.model") | by_name(model.params, "state.ema")
+            like |= by_name(model.state, "state.ema_state")
         with no_mesh():
             snapshot = self._find(Wanted(like, others=False), best)
             if isinstance(model, Model) and snapshot.info["optimizer"] is not None:
@@ -155,9 +158,14 @@ def _trained_model(model: Model, snapshot: Snapshot) -> Model:
     saved = {k: v for k, v in snapshot.info["model"].items() if k.startswith("state.model")}
     loaded = with_weights(model, "state.model", saved, snapshot.arrays, snapshot.source)
     check_loadable(snapshot.info.get("frozen", {}), by_name(model, "state.model"), snapshot.source)
-    averaged = placed_like(from_named(loaded.params, snapshot.arrays, "state.ema"), model.params)
-    params = jax.tree.map(lambda mean, like: mean.astype(jax.typeof(like).dtype), averaged, model.params)
-    return model.replace(params=params, state=placed_like(loaded.state, model.state))
+    averaged = loaded.replace(
+        params=from_named(loaded.params, snapshot.arrays, "state.ema"),
+        state=from_named(loaded.state, snapshot.arrays, "state.ema_state"),
+    )
+    placed = placed_like(averaged, model)
+    return model.replace(
+        params=cast_like(placed.params, model.params), state=cast_like(placed.state, loaded.state)
+    )
 
 
 def _whole_state(state: PyTree, snapshot: Snapshot) -> PyTree:
@@ -174,4 +182,4 @@ def _whole_state(state: PyTree, snapshot: Snapshot) -> PyTree:
     if difference := signature_difference(saved, own):
         raise StateError(f"{snapshot.source} holds another state: {difference}")
     check_loadable(info.get("frozen", {}), by_name(state, "state"), snapshot.source)
-    return placed_like(from_named(state, arrays, "state"), state)
+    return placed_like(saved_state(state, arrays), state)

@@ -8,7 +8,9 @@ import numpy as np
 from jaxflow.core.errors import StateError, UsageError
 from jaxflow.core.meshes import chosen_sharding, names_axes
 from jaxflow.core.processes import from_host, shards_moved
-from jaxflow.train.aliases import Array, Json, KeyPath, PyTree
+from jaxflow.train.aliases import Array, Json, KeyPath, PyTree, State
+from jaxflow.train.model.average import first_average
+from jaxflow.train.state import TrainState
 from jaxflow.train.trees import is_key
 
 
@@ -31,6 +33,18 @@ def from_named(template: PyTree, arrays: Mapping[str, np.ndarray], prefix: str) 
         return array if array is not None and array.shape == np.shape(leaf) else leaf
 
     return jax.tree.map_with_path(fill, template)
+
+
+def saved_state(template: State, arrays: Mapping[str, np.ndarray]) -> State:
+    """The state in `arrays`. An average that the saved run did not keep starts from its model."""
+    state = from_named(template, arrays, "state")
+    if not isinstance(state, TrainState):
+        return state
+    for field, part in (("ema", "params"), ("ema_state", "state")):
+        if not any(name.startswith(f"state.{field}") for name in arrays):
+            first = first_average(from_named(getattr(template, field), arrays, f"state.model.{part}"))
+            state = state.replace(**{field: first})
+    return state
 
 
 def signature_of(tree: PyTree, prefix: str) -> dict[str, str]:

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import ArgumentError, UsageError, shown
-from jaxflow.train.aliases import Array, Params, PyTree, State
+from jaxflow.train.aliases import Array, KeyPath, Params, PyTree, State
+from jaxflow.train.model.gradient import OVERWRITTEN
 from jaxflow.train.trees import widened
 
-Decay: TypeAlias = "float | jax.Array | Callable[[jax.Array], Array]"  # a number, or a schedule
+Decay: TypeAlias = float | Callable[[jax.Array], Array]  # a number, or a schedule
 
 
 def check_decay(decay: Decay) -> None:
@@ -43,14 +44,16 @@ def moved_params(average: Params, latest: Params, rate: Array) -> Params:
 
 
 def moved_state(average: State, latest: State, rate: Array) -> State:
-    """Counts and keys are not averaged. Nor is an infinity, as in a mask or a running minimum."""
+    """Counts, keys and float8's scales are not averaged. Nor is an infinity, as in a mask or a running minimum."""
 
-    def move(mean: jax.Array, value: jax.Array) -> jax.Array:
+    def move(path: KeyPath, mean: jax.Array, value: jax.Array) -> jax.Array:
         if not _is_float(value):
             return value
+        if OVERWRITTEN in path:
+            return widened(value)
         return jnp.where(jnp.isfinite(mean), _moved(widened(mean), value, rate), value)
 
-    return jax.tree.map(move, average, latest)
+    return jax.tree.map_with_path(move, average, latest)
 
 
 def _moved(mean: jax.Array, value: jax.Array, rate: Array) -> jax.Array:

@@ -15,7 +15,7 @@ LossOfParams = Callable[[Params], jax.Array]
 LossOfModel = Callable[[Model], tuple[jax.Array, Scored]]
 
 # Flax's float8 layers keep their scales in this collection, and return each one's next value as its gradient.
-_OVERWRITTEN = jax.tree_util.DictKey("_overwrite_with_gradient")
+OVERWRITTEN = jax.tree_util.DictKey("_overwrite_with_gradient")
 
 
 class Gradient(NamedTuple):
@@ -34,7 +34,7 @@ class Gradient(NamedTuple):
 
 def differentiate(loss: LossOfModel, model: Model) -> Gradient:
     """The value and gradient of `loss` at `model`."""
-    marked = {path: leaf for path, leaf in jax.tree.leaves_with_path(model) if _OVERWRITTEN in path}
+    marked = {path: leaf for path, leaf in jax.tree.leaves_with_path(model) if OVERWRITTEN in path}
 
     def at(params: Params, leaves: list[jax.Array]) -> tuple[jax.Array, Scored]:
         return loss(_with_leaves(model._with_trained(params), dict(zip(marked, leaves, strict=True))))

@@ -1,5 +1,6 @@
 """An optax optimiser as a `Trainer` uses it, with what the unusual ones expect of their loop."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CellType
@@ -107,6 +108,11 @@ class Optimizer:
         for part in nodes_of(state, optax.contrib.ScheduleFreeState):
             scored = _schedule_free_point(part, params if scored is None else scored)
         return scored
+
+    def updates_made(self, state: OptState) -> jax.Array | None:
+        """How many updates `optax.MultiSteps` has let through. None if there is none, and each step is one."""
+        counts = [part.gradient_step for part in nodes_of(state, optax.MultiStepsState)]
+        return functools.reduce(jnp.maximum, counts) if counts else None
 
     def _call(
         self, gradients: Updates, state: OptState, params: Params, **extra: Any

@@ -16,7 +16,15 @@ from jaxflow.train.checkpoint.backend import Snapshot, Wanted
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of, best_of
 from jaxflow.train.checkpoint.digests import check_same_frozen, digest_of, frozen_by_name
 from jaxflow.train.checkpoint.identity import RunIdentity, optimizer_signature
-from jaxflow.train.checkpoint.leaves import by_name, decode, encode, from_named, named_leaves, signature_of
+from jaxflow.train.checkpoint.leaves import (
+    by_name,
+    decode,
+    encode,
+    from_named,
+    named_leaves,
+    saved_state,
+    signature_of,
+)
 from jaxflow.train.checkpoint.position import position_arrays, saved_position
 from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import DataPosition, TrainState, parted_state
@@ -78,11 +86,9 @@ class Resumer:
         info, arrays = snapshot.info, snapshot.arrays
         if self._keep_best:
             self._best = info.get("best")
-        state = from_named(fresh, arrays, "state")
+        state = saved_state(fresh, arrays)
         if isinstance(state, TrainState):
             state = state.replace(seed=fresh.seed, opt_state=self._optimizer_state(fresh, state, info))
-            if not any(name.startswith("state.ema") for name in arrays):
-                state = state.replace(ema=from_named(fresh.ema, arrays, "state.model.params"))
         # Saved buffers hold what the old functions made, so in a changed pipeline the place is found by counting.
         position = saved_position(arrays, recount=self._changes.pipeline)
         steps = info["steps_in_epoch"]

@@ -16,6 +16,8 @@ from jaxflow.core.keys import Seed, fold, jax_key, seed_words
 from jaxflow.data.saved.identity import program_identity
 from jaxflow.train.aliases import Array, Batch, Json, Metrics, Params, PyTree, State
 from jaxflow.train.metrics.labels import skipping_bad_labels
+from jaxflow.train.model import average
+from jaxflow.train.model.average import Decay
 from jaxflow.train.model.gradient import Gradient, differentiate
 from jaxflow.train.model.microbatches import Microbatches
 from jaxflow.train.model.model import Model
@@ -27,7 +29,7 @@ from jaxflow.train.scoring.gaps import hides_nan, without_gaps
 from jaxflow.train.scoring.losses import class_weight_table
 from jaxflow.train.scoring.totals import Scores, add_scores, total_loss
 from jaxflow.train.state import Run, TrainState
-from jaxflow.train.trees import parts_of, widened
+from jaxflow.train.trees import parts_of
 
 
 class TestInputs(NamedTuple):
@@ -47,13 +49,15 @@ class TrainerSteps:
         loss: PyTree,
         metrics: Any,
         objective: Any,
-        ema: Array,
+        ema: Decay | None,
         check_labels: bool,
         microbatches: int,
     ) -> None:
         self._optimizer, self._objective, self._ema = Optimizer(optimizer), objective, ema
         functions = [objective] if loss is None else list(parts_of(loss).values()) or [loss]
-        _check_arguments(loss, objective, functions, metrics, ema)
+        _check_arguments(loss, objective, functions, metrics)
+        if ema is not None:
+            average.check_decay(ema)
         self.metrics: Metrics = {
             name: each if check_labels else skipping_bad_labels(each)
             for name, each in (metrics or {}).items()
@@ -61,7 +65,8 @@ class TrainerSteps:
         self._parts = Microbatches(integer(microbatches, "microbatches", 1), self.metrics)
         self._training_scorer = Scorer(loss, objective, self.metrics, check_labels, training=True)
         self._testing_scorer = Scorer(loss, objective, self.metrics, check_labels, training=False)
-        self.training = step_program(self.train, self.metrics, functions + self._optimizer.user_functions())
+        updating = self._optimizer.user_functions() + [ema] * callable(ema)
+        self.training = step_program(self.train, self.metrics, functions + updating)
         self.testing = step_program(self.test, self.metrics, functions)
         self._identities: dict[object, tuple[Json, Json]] = {}
 
@@ -80,8 +85,12 @@ class TrainerSteps:
                 epoch=jax.device_put(np.int32(0)),
                 seed=jnp.asarray(words) if is_traced(seed) else jax.device_put(np.array(words)),
                 lr_scale=jax.device_put(np.float32(1)),
-                ema=jax.tree.map(widened, model._trained) if averages else None,
+                ema=average.first_average(model._trained) if averages else None,
+                ema_state=self.first_ema_state(model),
             )
+
+    def first_ema_state(self, model: Model) -> State:
+        return None if self._ema is None else average.first_average(model.state)
 
     def _loss(
         self, model: Model, batch: Batch, key: jax.Array, step: Array, table: Array
@@ -109,17 +118,26 @@ class TrainerSteps:
         found = self.differentiate(state.model, batch, state.step, state.seed, table)
         params, opt_state = self._optimizer.step(found, state.opt_state, state.model._trained, state.lr_scale)
         model = found.updated(params)
-        scored = self._optimizer.scored_params(opt_state, model._trained)
-        if self._ema is None:
-            ema = None if scored is None else optax.tree.cast_like(scored, state.ema)
-        else:
-            rate, latest = 1 - self._ema, model._trained if scored is None else scored
-            ema = jax.tree.map(lambda mean, param: mean + rate * (param - mean), state.ema, latest)
+        averages = self._averages(state, model, opt_state)
         scores = found.scored.scores
         if (hidden := hides_nan(found.scored.weighted)) is not None:
             scores = scores._replace(hid_nan=hidden & jnp.isfinite(found.value))
-        state = TrainState(model, opt_state, state.step + 1, state.epoch, state.seed, state.lr_scale, ema)
+        state = TrainState(
+            model, opt_state, state.step + 1, state.epoch, state.seed, state.lr_scale, *averages
+        )
         return state, scores._replace(gradients=found.params)
+
+    def _averages(self, before: TrainState, model: Model, opt_state: State) -> tuple[Params, State]:
+        """`ema` and `ema_state`, once a step has made this model and optimiser's state."""
+        scored = self._optimizer.scored_params(opt_state, model._trained)
+        if self._ema is None:
+            return None if scored is None else optax.tree.cast_like(scored, before.ema), before.ema_state
+        count, new_count = map(self._optimizer.updates_made, (before.opt_state, opt_state))
+        rate = average.rate_of(self._ema, before.step if count is None else count, new_count)
+        return (
+            average.moved_params(before.ema, model._trained if scored is None else scored, rate),
+            None if before.ema_state is None else average.moved_state(before.ema_state, model.state, rate),
+        )
 
     def test(self, nothing: State, batch: Batch, index: Array, inputs: TestInputs) -> tuple[State, Scores]:
         model, step, seed = inputs
@@ -134,9 +152,10 @@ class TrainerSteps:
     def describe(self, state: TrainState, batch: Batch, table: Array) -> Json:
         """What a checkpoint records of this trainer, to tell when it is resumed by another."""
 
-        def update(params: Params, gradients: Params) -> State:
+        def update(params: Params, gradients: Params, *count: Array) -> State:
             opt_state = self._optimizer.init(params)
-            return self._optimizer.update(gradients, opt_state, params, jnp.float32(1), optax.tree.sum)
+            updated = self._optimizer.update(gradients, opt_state, params, jnp.float32(1), optax.tree.sum)
+            return (updated, self._ema(*count)) if callable(self._ema) else updated
 
         def score(model: Model, batch: Batch, step: Array) -> PyTree:
             with sums.in_float32():
@@ -148,13 +167,14 @@ class TrainerSteps:
         params, shapes = state.model._trained, (structure, *leaves)
         if shapes not in self._identities:
             self._identities[shapes] = (
-                program_identity(update, params, params),
+                program_identity(update, params, params, *[state.step] * callable(self._ema)),
                 program_identity(score, state.model, batch, state.step),
             )
         optimizer, step = self._identities[shapes]
         weights = None if table is None else table.astype(np.float32).tolist()
+        ema = "a schedule" if callable(self._ema) else self._ema and float(self._ema)
         return {
-            "optimizer": {"ema": self._ema and float(self._ema), "program": optimizer},
+            "optimizer": {"ema": ema, "program": optimizer},
             "step": {
                 "metrics": sorted(self.metrics),
                 "class_weight": weights,
@@ -184,7 +204,7 @@ def check_model(model: PyTree) -> None:
         raise UsageError(f"A Trainer takes a jf.Model, not {type(model).__name__}. {hint}")
 
 
-def _check_arguments(loss: object, objective: object, functions: list, metrics: Any, ema: Array) -> None:
+def _check_arguments(loss: object, objective: object, functions: list, metrics: Any) -> None:
     if (loss is None) == (objective is None):
         raise ArgumentError("Give a Trainer either a loss or an objective.")
     if not all(map(callable, functions)):
@@ -204,5 +224,3 @@ def _check_arguments(loss: object, objective: object, functions: list, metrics: 
                 f"The metric {name!r} must be an object with init, update and result, such as "
                 f"jf.metrics.Accuracy() or jf.metrics.Mean(function), not {shown(metric)}."
             )
-    if ema is not None and not is_traced(ema) and not 0 <= ema < 1:
-        raise ArgumentError(f"ema is a decay of at least 0 and below 1, such as 0.999, not {ema}.")
