@@ -16,6 +16,8 @@ from jaxflow.core.errors import ArgumentError, UsageError, shown
 Key = tuple[Any, Any]
 Seed = int | jax.Array
 
+_SIXTEEN, _THIRTEEN, _FIRST, _SECOND, _GOLDEN = np.uint32([16, 13, 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9])
+
 
 def word(value: Any) -> Any:
     """An int, integer array or label as uint32."""
@@ -26,12 +28,18 @@ def word(value: Any) -> Any:
 
 def mix(x: Any) -> Any:
     """A bijection of uint32 in which each input bit reaches every output bit (MurmurHash3's constants)."""
+    if isinstance(x, np.ndarray) and x.ndim:  # Only NumPy's scalars warn of overflow.
+        return _mix(x)
     with np.errstate(over="ignore"):
-        x = x ^ (x >> np.uint32(16))
-        x *= np.uint32(0x85EBCA6B)
-        x ^= x >> np.uint32(13)
-        x *= np.uint32(0xC2B2AE35)
-        x ^= x >> np.uint32(16)
+        return _mix(x)
+
+
+def _mix(x: Any) -> Any:
+    x = x ^ (x >> _SIXTEEN)
+    x *= _FIRST
+    x ^= x >> _THIRTEEN
+    x *= _SECOND
+    x ^= x >> _SIXTEEN
     return x
 
 
@@ -40,8 +48,8 @@ def fold(key: Key, *values: Any) -> Key:
     high, low = key
     with np.errstate(over="ignore"):
         for value in values:
-            high = mix(high ^ word(value)) + low
-            low = mix(low + np.uint32(0x9E3779B9)) ^ mix(high)
+            high = _mix(high ^ word(value)) + low
+            low = _mix(low + _GOLDEN) ^ _mix(high)
     return high, low
 
 

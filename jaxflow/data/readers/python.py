@@ -146,10 +146,8 @@ class DatasetIterator(Reader):
             in_groups = not 0 <= stage.extent.length < _WORTH_COMPILING
             fetch = fetcher(stage, functools.partial(on_device, in_groups=in_groups))
             deliver = _group_mover(stage) if in_groups else device_elements
-        chunking = HostChunking(
-            fetch, deliver, lambda: stage.cost, size - size % MOST_OUTPUTS or size, "gradual"
-        )
-        return HostChunks(stage, settings, chunking)
+            size = size - size % MOST_OUTPUTS or size
+        return HostChunks(stage, settings, HostChunking(fetch, deliver, lambda: stage.cost, size, "gradual"))
 
     def __iter__(self) -> "DatasetIterator":
         return self
