@@ -17,6 +17,7 @@ ROW, ROWS_PER_BATCH, GROUP = 1024, 8, 4096
 WEIGHTS = {"dictionary": 0.5, "linux": 0.3, "python": 0.2}
 SLOW_SHARE = 0.125
 FAR_TOKENS = 10**12
+SHARDED = "sharded"
 
 
 class Tokens(NamedTuple):
@@ -45,7 +46,10 @@ def save_tokens(folder: Path, scale: float) -> None:
         ids = ([vocabulary[word] for word in re.findall(r"\w+|[^\w\s]", text)[:ROW]] for text in texts)
         sequences = jf.Ragged.from_list(np.array(each, np.int32) for each in ids if each)
         np.savez(folder / f"{source}.npz", tokens=sequences.values, offsets=sequences.offsets)
-        jf.Dataset.from_tensor_slices(sequences).save(folder / source)
+        data = jf.Dataset.from_tensor_slices(sequences)
+        data.save(folder / source)
+        # What a function has computed is saved in up to 64 shards, however little it is.
+        data.host_map(lambda ids: ids).save(folder / SHARDED / source)
     np.save(folder / "batches.npy", 8 * max(int(80 * scale), 1))
 
 
@@ -91,6 +95,10 @@ def _reading(data: Any, tokens: Tokens) -> Pass:
 
 def jaxflow_whole(tokens: Tokens) -> Pass:
     return _reading(_mixed_then_packed(tokens), tokens)
+
+
+def jaxflow_sharded(tokens: Tokens) -> Pass:
+    return jaxflow_whole(tokens._replace(folder=tokens.folder / SHARDED))
 
 
 def jaxflow_cutting(tokens: Tokens) -> Pass:
@@ -231,6 +239,7 @@ WORKS = {
         check_packed,
         {
             "jaxflow": Contender(jaxflow_whole, ("jaxflow",)),
+            "jaxflow, 64 shards a source": Contender(jaxflow_sharded, ("jaxflow",)),
             "jaxflow, cutting documents": Contender(jaxflow_cutting, ("jaxflow",)),
             "NumPy by hand": Contender(by_hand),
             "Grain": Contender(grain_first_fit, ("grain",), share=SLOW_SHARE),

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflow.core.aliases import Array, Element, TreeDef
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
-from jaxflow.core.sequences import Sequences, compacted
+from jaxflow.core.sequences import Scattered, Sequences, are_alike, compacted
 from jaxflow.core.spec import is_numeric
 
 # A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
@@ -110,7 +110,11 @@ def merge_rows(parts: Sequence[tuple[np.ndarray, Any]]) -> Any:
         return parts[0][1]
     size = sum(len(rows) for rows, _ in parts)
 
-    def merge(*given: np.ndarray) -> np.ndarray:
+    def merge(*given: Any) -> np.ndarray | Sequences:
+        if are_alike(given):
+            order = np.empty(size, np.int64)
+            order[np.concatenate([rows for rows, _ in parts])] = np.arange(size)
+            return Scattered.of(given)[order]
         columns = _alike(given)
         merged = np.empty((size, *columns[0].shape[1:]), np.result_type(*{c.dtype for c in columns}))
         for (rows, _), column in zip(parts, columns, strict=True):
@@ -126,13 +130,9 @@ def join(blocks: Sequence[Any]) -> Any:
         return blocks[0]
 
     def joined(*columns: Any) -> Any:
-        if all(isinstance(each, Sequences) for each in columns):
-            if all(each.values is columns[0].values for each in columns):
-                starts, stops = zip(*((each.starts, each.stops) for each in columns), strict=True)
-                return Sequences(columns[0].values, np.concatenate(starts), np.concatenate(stops))
-            if len({(each.values.shape[1:], each.values.dtype) for each in columns}) == 1:
-                return compacted(*columns)
-        return np.concatenate(_alike(columns))
+        if all(type(each) is Sequences and each.values is columns[0].values for each in columns):
+            return Sequences(columns[0].values, *Scattered.of(columns).places[2:])
+        return compacted(*columns) if are_alike(columns) else np.concatenate(_alike(columns))
 
     return jax.tree.map(joined, *blocks)
 

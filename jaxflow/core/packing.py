@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxflow.core.sequences import Offsets, Sequences, lengths_of, ranges
+from jaxflow.core.sequences import Offsets, Places, Sequences, lengths_of, ranges
 
 _ROW_BITS = 32
-_WINDOWS = (64, 8, 1)
 
 
 class Plan(NamedTuple):
@@ -107,18 +106,28 @@ def gaps(plan: Plan, size: int) -> np.ndarray:
 
 def filled(plan: Plan, after: np.ndarray, column: np.ndarray | Sequences) -> np.ndarray:
     """The rows of one field, whose sequences are in `column`, with `after` zeros behind each piece."""
-    if isinstance(column, Sequences) and _is_plain(column.values):
-        spans = plan.lengths + after
-        steps = np.empty((spans.sum(), *column.values.shape[1:]), column.values.dtype)
-        begins = np.cumsum(spans) - spans
-        _copy(column.values, column.starts[plan.sequences] + plan.starts, steps, begins, plan.lengths)
-        steps[ranges(begins + plan.lengths, after)] = 0
+    if isinstance(column, Sequences):
+        steps = _places(plan, after, column.places).joined()
     else:
         steps = np.concatenate(_pieces(plan, after, column))
     return steps.reshape(plan.row_count, len(steps) // plan.row_count, *steps.shape[1:])
 
 
-def _pieces(plan: Plan, after: np.ndarray, column: np.ndarray | Sequences) -> list[np.ndarray]:
+def _places(plan: Plan, after: np.ndarray, whole: Places) -> Places:
+    owners, starts = whole.owners[plan.sequences], whole.starts[plan.sequences] + plan.starts
+    if not after.any():
+        return Places(whole.arrays, owners, starts, starts + plan.lengths)
+    # A gap is a piece too, from one more array.
+    zeros = np.zeros((after.max(), *whole.arrays[0].shape[1:]), whole.arrays[0].dtype)
+    has_gap = after > 0
+    moved = np.arange(len(after)) + has_gap.cumsum() - has_gap
+    spans = np.zeros((3, len(after) + np.count_nonzero(has_gap)), np.int64)
+    spans[0], spans[2, moved[has_gap] + 1] = len(whole.arrays), after[has_gap]
+    spans[:, moved] = owners, starts, starts + plan.lengths
+    return Places([*whole.arrays, zeros], *spans)
+
+
+def _pieces(plan: Plan, after: np.ndarray, column: np.ndarray) -> list[np.ndarray]:
     whole = list(map(np.asarray, column))  # A sparse row only becomes an array here.
     pieces = list(map(whole.__getitem__, plan.sequences.tolist()))
     for at in np.flatnonzero(plan.lengths < lengths_of(pieces)).tolist():
@@ -132,50 +141,20 @@ def _pieces(plan: Plan, after: np.ndarray, column: np.ndarray | Sequences) -> li
     return padded + pieces[first:]
 
 
-def _is_plain(values: np.ndarray) -> bool:
-    return (
-        values.dtype.kind in "biuf"
-        and values.dtype.isnative
-        and values.flags.c_contiguous
-        and values.size > 0
-    )
-
-
-def _copy(
-    source: np.ndarray, starts: np.ndarray, target: np.ndarray, begins: np.ndarray, lengths: np.ndarray
-) -> None:
-    """Copies pieces in half the time that slicing each takes, by indexing windows of many steps.
-
-    A piece's last window ends where the piece does, and so may overlap the one before it.
-    """
-    for width in _WINDOWS:
-        if not (fits := lengths >= width).any():
-            continue
-        counts = -(-lengths[fits] // width)
-        within = np.minimum(ranges(0 * counts, counts) * width, (lengths[fits] - width).repeat(counts))
-        taken = _windows(source, width)[starts[fits].repeat(counts) + within]
-        _windows(target, width)[begins[fits].repeat(counts) + within] = taken
-        starts, begins, lengths = starts[~fits], begins[~fits], lengths[~fits]
-
-
-def _windows(steps: np.ndarray, width: int) -> np.ndarray:
-    """A view in which item `i` is the bytes of `steps[i : i + width]`."""
-    step = steps[:1].nbytes
-    return np.ndarray(len(steps) - width + 1, f"V{width * step}", steps, strides=(step,))
-
-
 def segments_and_positions(plan: Plan, after: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """In each row, pieces count from 1 and their steps from 0. Both are 0 in the padding."""
-    spans = plan.lengths + after
-    begins = np.cumsum(spans) - spans
-    numbers = np.arange(1, len(spans) + 1) - plan.edges[:-1].repeat(np.diff(plan.edges))
-    segments = numbers.astype(np.int32).repeat(spans)
-    positions = (begins % size).astype(np.int32).repeat(spans).reshape(-1, size)
+    spans, firsts = plan.lengths + after, plan.edges[:-1].repeat(plan.edges[1:] - plan.edges[:-1])
+    begins = spans.cumsum() - spans
+    segments = (np.arange(1, len(spans) + 1) - firsts).astype(np.int32).repeat(spans)
+    positions = (begins - begins[firsts]).astype(np.int32).repeat(spans).reshape(-1, size)
     np.subtract(np.arange(size, dtype=np.int32), positions, out=positions)
-    padding = ranges(begins + plan.lengths, after)
-    segments[padding] = positions.reshape(-1)[padding] = 0
+    if after.any():
+        padding = ranges(begins + plan.lengths, after)
+        segments[padding] = positions.reshape(-1)[padding] = 0
     return segments.reshape(-1, size), positions
 
 
 def _edges(counts: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(counts, dtype=np.int64))
+    edges = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(dtype=np.int64, out=edges[1:])
+    return edges

@@ -1,8 +1,9 @@
 """The column of a block whose rows vary in length, and what stages ask of any such column."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +29,13 @@ class Sequences:
         return (len(self),)
 
     @property
+    def places(self) -> "Places":
+        return Places([self.values], np.zeros(len(self), np.int64), self.starts, self.stops)
+
+    @property
     def nbytes(self) -> int:
-        return int((self.stops - self.starts).sum()) * self.values[:1].nbytes + 16 * len(self)
+        arrays, _, starts, stops = self.places
+        return int((stops - starts).sum()) * max(each[:1].nbytes for each in arrays) + 16 * len(self)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -44,6 +50,82 @@ class Sequences:
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         return object_array(self)
+
+
+class Places(NamedTuple):
+    """Row `i` is `arrays[owners[i]][starts[i]:stops[i]]`. The arrays differ in length alone."""
+
+    arrays: Sequence[np.ndarray]
+    owners: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    def sliced(self, arrays: Sequence[Any]) -> list[Any]:
+        """Each row's part of these arrays, or of views of them."""
+        spans = zip(*(each.tolist() for each in self[1:]), strict=True)
+        return [arrays[owner][start:stop] for owner, start, stop in spans]
+
+    def joined(self) -> np.ndarray:
+        """A copy of the rows' values, end to end."""
+        arrays, first = self.arrays, self.arrays[0]
+        runs = Places(arrays, *joined_ranges(*self[1:]))
+        if not (_is_plain(first.dtype) and all(each.size and each.flags.c_contiguous for each in arrays)):
+            return np.concatenate([first[:0], *runs.sliced(arrays)])
+        # Python joins short pieces in two thirds of the time that NumPy takes.
+        raw = bytearray().join(runs.sliced([each.data for each in arrays]))
+        return np.frombuffer(raw, first.dtype).reshape(-1, *first.shape[1:])
+
+
+def _is_plain(dtype: np.dtype) -> bool:
+    """Whether a `memoryview` can show it, as it cannot dates or JAX's narrow floats."""
+    return dtype.kind in "biuf" and dtype.isnative and issubclass(dtype.type, np.number | np.bool_)
+
+
+class Scattered(Sequences):
+    """Rows that lie in several arrays, such as shards. They are copied into one only if `values` is asked for."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+
+    @classmethod
+    def of(cls, columns: Sequence[Sequences]) -> "Scattered":
+        """The rows of these columns in turn."""
+        arrays, owners, starts, stops = zip(*(column.places for column in columns), strict=True)
+        firsts = itertools.accumulate(map(len, arrays), initial=0)
+        renumbered = [own + first for own, first in zip(owners, firsts, strict=False)]
+        return cls(Places([*itertools.chain(*arrays)], *map(np.concatenate, (renumbered, starts, stops))))
+
+    @property
+    def places(self) -> Places:
+        return self._places
+
+    @cached_property
+    def values(self) -> np.ndarray:  # type: ignore[override]
+        return self.places.joined()
+
+    @cached_property
+    def starts(self) -> np.ndarray:  # type: ignore[override]
+        return self.stops - lengths_of(self)
+
+    @cached_property
+    def stops(self) -> np.ndarray:  # type: ignore[override]
+        return np.cumsum(lengths_of(self))
+
+    def __len__(self) -> int:
+        return len(self.places.owners)
+
+    def __getitem__(self, rows: Any) -> Any:
+        arrays = self.places.arrays
+        owners, starts, stops = (each[rows] for each in self.places[1:])
+        return (
+            Scattered(Places(arrays, owners, starts, stops)) if owners.ndim else arrays[owners][starts:stops]
+        )
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self.places.sliced(self.places.arrays))
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, ...]]:
+        return Sequences, (self.values, self.starts, self.stops)
 
 
 class Offsets(NamedTuple):
@@ -75,21 +157,40 @@ class Offsets(NamedTuple):
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, end to end."""
-    return np.arange(counts.sum()) + (starts + counts - np.cumsum(counts)).repeat(counts)
+    shifts = (starts + counts - counts.cumsum()).repeat(counts)
+    return np.arange(len(shifts)) + shifts
+
+
+def joined_ranges(owners: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The same ranges, with those that follow one another and have one owner made one."""
+    is_edge = np.ones(len(starts) + 1, bool)
+    is_edge[1:-1] = (starts[1:] != stops[:-1]) | (owners[1:] != owners[:-1])
+    (edges,) = is_edge.nonzero()
+    if len(edges) > len(starts):
+        return owners, starts, stops
+    return owners[edges[:-1]], starts[edges[:-1]], stops[edges[1:] - 1]
+
+
+def are_alike(columns: Sequence[Any]) -> bool:
+    """Whether these are all `Sequences`, with steps of one shape and dtype."""
+    if not all(isinstance(column, Sequences) for column in columns):
+        return False
+    return len({(first.shape[1:], first.dtype) for first in (each.places.arrays[0] for each in columns)}) == 1
 
 
 def lengths_of(column: Any) -> np.ndarray:
     """The length of each row."""
     if isinstance(column, Sequences):
-        return column.stops - column.starts
+        _, _, starts, stops = column.places
+        return stops - starts
     return np.fromiter(map(len, column), np.int64, len(column))
 
 
 def stretches_of(column: Any) -> list[np.ndarray]:
     """Arrays that hold the rows' values end to end. Rows that lie side by side share one, and none is a copy."""
     if isinstance(column, Sequences):
-        is_first = np.append(True, column.starts[1:] != column.stops[:-1])[: len(column)]
-        return list(Sequences(column.values, column.starts[is_first], column.stops[np.roll(is_first, -1)]))
+        arrays, *spans = column.places
+        return Places(arrays, *joined_ranges(*spans)).sliced(arrays)
     if column.ndim > 1:
         return [column.reshape(len(column) * column.shape[1], *column.shape[2:])]
     return list(map(np.asarray, column))  # A sparse row only becomes an array here.
@@ -97,9 +198,8 @@ def stretches_of(column: Any) -> list[np.ndarray]:
 
 def compacted(*columns: Sequences) -> Sequences:
     """The rows of these columns in turn, in a copy of their values and no others."""
-    stretches = [stretch for column in columns for stretch in stretches_of(column)]
-    offsets = np.append(0, np.concatenate([lengths_of(column) for column in columns]).cumsum())
-    return Sequences(np.concatenate([columns[0].values[:0], *stretches]), offsets[:-1], offsets[1:])
+    rows = Scattered.of(columns)
+    return Sequences(rows.values, rows.starts, rows.stops)
 
 
 def cut(column: Any, counts: Any) -> list[Any]:

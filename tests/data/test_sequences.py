@@ -170,3 +170,24 @@ def test_lists_become_what_numpy_makes_of_them(rows):
     ragged = jf.Ragged.from_list(rows)
     assert (ragged.values.dtype, ragged.values.tolist()) == (expected.dtype, expected.tolist())
     assert ragged.lengths.tolist() == list(map(len, rows))
+
+
+@pytest.mark.parametrize("dtype", ["int16", ">i4", "bool", "float8_e5m2", "datetime64[s]", "strided"])
+def test_sequences_of_several_sources_are_packed_padded_and_batched(dtype):
+    values, offsets = np.arange(1, 61) % 8, np.cumsum([0, 3, 0, 9, 1, 7])
+    halves = [values[:20], values[20:40]]
+    halves = [each.repeat(2)[::2] if dtype == "strided" else each.astype(dtype) for each in halves]
+    first, second = (Dataset.from_tensor_slices(jf.Ragged(each, offsets)) for each in halves)
+    order = [7, 0, 5, 1, 9, 2, 3, 8, 6, 4]
+    data = first.concatenate(second)[order]
+    rows = [row for each in halves for row in np.split(each, offsets[1:-1])]
+    expected = [rows[number].tolist() for number in order]
+
+    assert listed(data) == listed(data.host_map(lambda batch: batch, batch_size=4)) == expected
+    packed = list(data.pack(6).as_numpy_iterator())
+    steps = np.concatenate([row["tokens"] for row in packed])
+    assert steps[:40].tolist() == [step for row in expected for step in row]
+    assert steps[40:].tobytes() == bytes(2 * steps.itemsize)
+    batches = data.padded_batch(4, padding_values=halves[0][0]).as_numpy_iterator()
+    found = [row[:n].tolist() for batch in batches for row, n in zip(batch.data, batch.length, strict=True)]
+    assert found == expected

@@ -10,11 +10,11 @@ from jaxflow.core.columns import object_array
 from jaxflow.core.fingerprint import digest
 from jaxflow.core.lazy import LazyColumn, no_rows
 from jaxflow.core.paths import Location
-from jaxflow.core.sequences import Offsets, Sequences, ranges
+from jaxflow.core.sequences import Offsets, Sequences, joined_ranges, ranges
 from jaxflow.core.spec import Spec
 from jaxflow.data.protocol.measuring import Measure
 from jaxflow.data.saved.shards.manifest import Manifest
-from jaxflow.data.saved.shards.pages import Numbers, Pages, joined_ranges, open_pages
+from jaxflow.data.saved.shards.pages import Numbers, Pages, open_pages
 
 _SEARCHED_AT_ONCE = 2**20  # offsets
 

@@ -17,7 +17,7 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.files import file_errors
 from jaxflow.core.nesting import parse_json
 from jaxflow.core.paths import File, Location, in_parallel
-from jaxflow.core.sequences import Sequences, ranges
+from jaxflow.core.sequences import Places, Scattered, Sequences, joined_ranges, ranges
 from jaxflow.data.saved.shards.manifest import Shard
 
 Numbers = np.ndarray  # int64
@@ -69,21 +69,25 @@ class Pages(abc.ABC):
         if not len(starts):
             return np.zeros(0, np.uint8)
         shards, starts, stops = joined_ranges(shards, starts, stops)
-        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        cuts = _cuts(shards)
         sources, moved = self._sources(shards, cuts, starts, stops, again)
         return _copied(sources, cuts, moved, stops - starts, math.gcd(width, 8))
 
     def in_place(
         self, blocks: Numbers, buffer: int, starts: Numbers, stops: Numbers, dtype: np.dtype
     ) -> Sequences | None:
-        """Like `gather` with `again`, but with no copy, if these blocks, which are grouped by shard, lie in one map."""
+        """Like `gather` with `again`, but with no copy, if the shards are mapped."""
         width = dtype.itemsize
-        if self.is_remote or 8 % width or self.shard_of[blocks[0]] != self.shard_of[blocks[-1]]:
+        if self.is_remote or 8 % width:
             return None
         shards, starts, stops = self._located(blocks, buffer, starts, stops, width)
+        cuts = _cuts(shards)
         # An empty range at the very end would start on no page.
-        (mapped,), _ = self._sources(shards, [0, len(shards)], np.minimum(starts, stops - 1), stops, True)
-        return Sequences(mapped.view(dtype), starts // width, stops // width)
+        maps, _ = self._sources(shards, cuts, np.minimum(starts, stops - 1), stops, True)
+        arrays, starts, stops = [each.view(dtype) for each in maps], starts // width, stops // width
+        if len(arrays) == 1:
+            return Sequences(arrays[0], starts, stops)
+        return Scattered(Places(arrays, _owners(cuts), starts, stops))
 
     def _located(
         self, blocks: Numbers, buffer: int, starts: Numbers, stops: Numbers, width: int
@@ -267,14 +271,13 @@ def open_pages(folder: Location, shards: Sequence[Shard], buffers: int) -> Pages
     return (_MappedPages if folder.local else _FetchedPages)(shards, files, buffers)
 
 
-def joined_ranges(owners: Numbers, starts: Numbers, stops: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    """The same ranges, with those that follow one another in one shard or block made one."""
-    is_apart = (starts[1:] != stops[:-1]) | (owners[1:] != owners[:-1])
-    if is_apart.all():
-        return owners, starts, stops
-    lasts = np.append(np.flatnonzero(is_apart), len(starts) - 1)
-    firsts = np.append(0, lasts[:-1] + 1)
-    return owners[firsts], starts[firsts], stops[lasts]
+def _cuts(shards: Numbers) -> list[int]:
+    """Where each run of one shard starts, and where the last ends."""
+    return [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+
+
+def _owners(cuts: list[int]) -> Numbers:
+    return np.arange(len(cuts) - 1).repeat(np.diff(cuts))
 
 
 def _copied(
@@ -284,9 +287,7 @@ def _copied(
     if len(starts) == 1:
         return sources[0][starts[0] : starts[0] + sizes[0]]
     if sizes.sum() >= _LONG_RANGE * len(sizes):
-        owners = itertools.chain(*map(itertools.repeat, sources, np.diff(cuts).tolist()))
-        spans = zip(owners, starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return np.concatenate([source[start:stop] for source, start, stop in spans])
+        return Places(sources, _owners(cuts), starts, starts + sizes).joined()
     counts, dtype = sizes // word, np.dtype(f"u{word}")
     index, ends = ranges(starts // word, counts), np.append(0, np.cumsum(counts))[cuts].tolist()
     words = [source.view(dtype)[index[a:b]] for source, a, b in zip(sources, ends, ends[1:], strict=False)]

@@ -128,7 +128,7 @@ class _ColumnWriter:
                 raw["text"] += np.fromiter(map(len, texts), np.int64, len(texts)).tobytes()
                 raw["values"] += b"".join(texts)
             elif piece.size:
-                raw["values"] += self._cast(piece).tobytes()
+                raw["values"] += self._cast(piece).ravel().view(np.uint8).data
 
     def take(self) -> dict[str, np.ndarray]:
         """The buffers of the rows so far, which are then forgotten."""
