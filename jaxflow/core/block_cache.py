@@ -57,9 +57,9 @@ class _Piece:
     loaded: Loaded | None = None  # stays None if loading failed
     charged: int = 0  # the bytes that count against the budget for what is ahead
 
-    @property
-    def name(self) -> Hashable:
-        return id(self.column), int(self.rows[0]), int(self.rows[-1]), len(self.rows)
+    def __post_init__(self) -> None:
+        self.start, self.stop = int(self.rows[0]), int(self.rows[-1]) + 1
+        self.name: Hashable = id(self.column), self.start, self.stop, len(self.rows)
 
     @property
     def distance(self) -> int:
@@ -134,6 +134,7 @@ class BlockCache:
             found, missing = self._find(column, rows)
         parts = [self._take(piece, places, own) for piece, places, own in found]
         if missing.size:
+            missing.sort()
             parts += [(missing[places], block) for places, block in self._scattered(column, rows[missing])]
         return merged(parts)
 
@@ -155,8 +156,8 @@ class BlockCache:
         pieces = []
         for column, rows in stored:
             known = self._pieces[id(column)]
-            for group in column.by_block(rows) if len(rows) else ():
-                piece = _Piece(column, rows[group])
+            for part in column.cut_by_block(rows):
+                piece = _Piece(column, part)
                 pieces.append(known.setdefault(piece.name, piece))
         return pieces
 
@@ -261,25 +262,38 @@ class BlockCache:
         """Each kept piece that has some of `rows`, with their places in `rows` and in it; and the other places."""
         with self._lock:
             pieces = list(self._pieces.get(id(column), {}).values())
-        spans = np.array([(piece.rows[0], piece.rows[-1] + 1) for piece in pieces], np.int64).reshape(-1, 2)
+        if not pieces:
+            return [], np.arange(len(rows))
         order, is_missing, found = np.argsort(rows), np.ones(len(rows), bool), []
-        cuts = np.searchsorted(rows[order], spans)
-        for number in np.flatnonzero(cuts[:, 0] < cuts[:, 1]).tolist():
-            piece, places = pieces[number], np.sort(order[slice(*cuts[number])])
-            own = np.searchsorted(piece.rows, rows[places])
-            has = (piece.rows[own] == rows[places]) & is_missing[places]
-            if has.any():
-                is_missing[places[has]] = False
-                found.append((piece, places[has], own[has]))
-        return found, np.flatnonzero(is_missing)
+        ascending = rows[order]
+        cuts = ascending.searchsorted([edge for piece in pieces for edge in (piece.start, piece.stop)])
+        for piece, (low, high) in zip(pieces, cuts.reshape(-1, 2).tolist(), strict=True):
+            if low == high:
+                continue
+            wanted, places, has = ascending[low:high], order[low:high], is_missing[low:high]
+            if piece.stop - piece.start == len(piece.rows):
+                own = wanted - piece.start
+            else:
+                own = piece.rows.searchsorted(wanted)
+                has = has & (piece.rows[own] == wanted)
+            if len(places := places[has]):
+                found.append((piece, places, own[has]))
+                is_missing[low:high] &= ~has
+        if len(found) == 1 and len(found[0][1]) == len(
+            rows
+        ):  # It will not be merged, so it must be in order.
+            piece, _, own = found[0]
+            found = [(piece, np.arange(len(rows)), own[np.argsort(order)])]
+        return found, order[is_missing]
 
     def _take(self, piece: _Piece, places: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, Block]:
-        with self._lock:
-            is_mine, piece.is_started = not piece.is_started, True
-        if is_mine:
-            self._load(piece)
-        with users_code():
-            piece.done.wait()
+        if not piece.done.is_set():
+            with self._lock:
+                is_mine, piece.is_started = not piece.is_started, True
+            if is_mine:
+                self._load(piece)
+            with users_code():
+                piece.done.wait()
         return places, piece.loaded.read(own) if piece.loaded else piece.column.read(piece.rows[own])
 
     def _scattered(self, column: LazyColumn, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Block]]:
@@ -305,9 +319,8 @@ class BlockCache:
         edges, low, high = column.edges, int(rows.min()), int(rows.max())
         first, stop = (np.searchsorted(edges, [low, high], side="right") - [1, 0]).tolist()
         seen = rows if len(rows) > _FEW or previous is None else np.append(previous, rows)
-        touched = np.unique(np.searchsorted(edges, seen, side="right"))
         ascends = 4 * np.count_nonzero(seen[1:] < seen[:-1]) < len(seen) - 1
-        is_in_order = ascends and touched[-1] - touched[0] < len(touched)
+        is_in_order = ascends and _are_neighbours(np.searchsorted(edges, seen, side="right"))
         if stop - first <= 2:  # A block that must be read whole is worth keeping in any order.
             is_worth_it = is_in_order or column.reads_whole_blocks
         else:
@@ -322,3 +335,8 @@ class BlockCache:
         route = Route(column, 0, None, count, column.most_loads if is_in_order else 0, stored)
         self.follow(route, first, stop, (low * scale, high * scale), high + 1 == len(column))
         return True
+
+
+def _are_neighbours(blocks: np.ndarray) -> bool:
+    """Whether no block between the lowest and the highest is left out."""
+    return bool(np.ptp(blocks) < len(blocks) and np.bincount(blocks - blocks.min()).all())

@@ -65,6 +65,15 @@ class LazyColumn(Column):
         order = np.argsort(owners, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
 
+    def cut_by_block(self, ascending: np.ndarray) -> list[np.ndarray]:
+        """These rows, cut wherever a block ends."""
+        if not len(ascending):
+            return []
+        first, last = self.edges.searchsorted((ascending[0], ascending[-1]), "right").tolist()
+        if first == last:
+            return [ascending]
+        return list(filter(len, np.split(ascending, ascending.searchsorted(self.edges[first:last]))))
+
     def read(self, rows: np.ndarray) -> Block:
         if not len(rows):
             return jax.tree.map(no_rows, self.spec)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxflow.core.errors import BrokenFileError, FormatError
 from jaxflow.core.paths import File, Pieces
 from jaxflow.io.compression import is_compressed, peeked, refuse_other_archives, unpacked_pieces
+from jaxflow.io.records import Bytes, Records
 
-_MOST_RECORD_BYTES = 1 << 31
+_MOST_RECORD_BYTES, _MAPPED_BYTES = 1 << 31, 1 << 22
 
 
 class Mark(NamedTuple):
@@ -31,7 +32,7 @@ class Cut(NamedTuple):
 class Run(NamedTuple):
     """Neighbouring records. Their `offsets` and `numbers`, as in `Cut`, count from the file's start."""
 
-    data: bytes
+    data: Bytes
     start: int  # the offset of `data`
     offsets: np.ndarray
     numbers: np.ndarray
@@ -40,9 +41,9 @@ class Run(NamedTuple):
     def end(self) -> Mark:
         return Mark(int(self.offsets[-1]), int(self.numbers[-1]))
 
-    def records(self) -> list[bytes]:
-        data = self.data
-        return [data[start:stop] for start, stop in itertools.pairwise((self.offsets - self.start).tolist())]
+    def records(self) -> Records:
+        offsets = self.offsets - self.start
+        return Records(self.data, offsets[:-1], offsets[1:])
 
 
 class Framing(abc.ABC):
@@ -53,7 +54,7 @@ class Framing(abc.ABC):
     counts_from = 1
 
     @abc.abstractmethod
-    def cut(self, data: bytes, at: Mark, file: File, is_last: bool) -> Cut:
+    def cut(self, data: Bytes, at: Mark, file: File, is_last: bool) -> Cut:
         """The whole records in bytes that begin `at` a place. If they are the file's last, none may be left."""
 
     def unpacked(self, pieces: Pieces, file: File) -> tuple[Pieces, bool]:
@@ -61,6 +62,10 @@ class Framing(abc.ABC):
         head, pieces = peeked(pieces)
         refuse_other_archives(head, file)
         return (unpacked_pieces(pieces, file), False) if is_compressed(head) else (pieces, True)
+
+    def findings(self, run: Run) -> set[str]:
+        """Anything that a decoder should learn from a pass over all the records. An index keeps it."""
+        return set()
 
     def place(self, file: File, number: int) -> str:
         return f"{file}, {self.unit} {number + self.counts_from}"
@@ -74,15 +79,31 @@ class Framing(abc.ABC):
             if piece is not None and size < 2 * tried:  # A long record is not searched again for each piece.
                 continue
             if tried > _MOST_RECORD_BYTES:
-                raise BrokenFileError(f"{self.place(file, at.number)} is longer than the limit of 2 GiB.")
+                raise self._too_long(file, at)
             data = b"".join(filter(None, waiting))
-            offsets, numbers = self.cut(data, at, file, piece is None)
-            numbers = np.arange(len(offsets)) if numbers is None else numbers
-            run = Run(data, at.offset, offsets + at.offset, numbers + at.number)
-            at, waiting = run.end, [data[offsets[-1] :]]
+            run = self._run(data, at, file, piece is None)
+            at, waiting = run.end, [data[run.end.offset - run.start :]]
             size = tried = len(waiting[0])
-            if len(offsets) > 1 or piece is None:
+            if len(run.offsets) > 1 or piece is None:
                 yield run
+
+    def mapped_runs(self, content: memoryview, file: File) -> Iterator[Run]:
+        """`runs` of a whole file that is mapped. Nothing is copied, and bytes that `cut` passes over are not read."""
+        at, size, is_last = Mark(), _MAPPED_BYTES, False
+        while not is_last:
+            is_last = at.offset + size >= len(content)
+            yield (run := self._run(content[at.offset : at.offset + size], at, file, is_last))
+            if run.end == at and size > _MOST_RECORD_BYTES:
+                raise self._too_long(file, at)
+            at, size = run.end, 2 * size if run.end == at else _MAPPED_BYTES
+
+    def _run(self, data: Bytes, at: Mark, file: File, is_last: bool) -> Run:
+        offsets, numbers = self.cut(data, at, file, is_last)
+        numbers = np.arange(at.number, at.number + len(offsets)) if numbers is None else numbers + at.number
+        return Run(data, at.offset, offsets + at.offset, numbers)
+
+    def _too_long(self, file: File, at: Mark) -> BrokenFileError:
+        return BrokenFileError(f"{self.place(file, at.number)} is longer than the limit of 2 GiB.")
 
 
 def unskippable(error: FormatError) -> FormatError:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxflow.core.errors import FileError, FormatError
 from jaxflow.core.locks import locked
 from jaxflow.core.paths import File, in_parallel, pieces_of
+from jaxflow.core.paths.local import LocalFile
 from jaxflow.core.progress import Progress
 from jaxflow.core.storage import load_arrays, save_arrays
 from jaxflow.io.framing import Framing
@@ -19,12 +20,14 @@ from jaxflow.io.opening import warn
 
 _KIND, _VERSION = "index", 1
 _URL_THREADS = 16
+_LOOK_BYTES = 1 << 14
 
 
 class Index(NamedTuple):
     offsets: np.ndarray  # in the unpacked bytes: where each record starts, and the last one stops
     blanks: np.ndarray  # for each blank line, the record that follows it
     is_plain: bool  # whether the unpacked bytes are the file's own
+    findings: set[str]  # those of its framing
 
     def number_of(self, row: int) -> int:
         return int(row + np.searchsorted(self.blanks, row, side="right"))
@@ -58,6 +61,7 @@ def indexes_of(files: Sequence[File], framing: Framing, keep: bool = True) -> li
             found = _built(file, framing, count)
             try:
                 info = {"stamp": stamp, "is_plain": found.is_plain}
+                info |= {"findings": sorted(found.findings)} if found.findings else {}
                 save_arrays(path, _KIND, _VERSION, info, {"offsets": found.offsets, "blanks": found.blanks})
             except FileError as error:
                 failures.append(error)
@@ -65,6 +69,7 @@ def indexes_of(files: Sequence[File], framing: Framing, keep: bool = True) -> li
 
     is_local = all(file.location.local is not None for file in files)
     threads = min(os.cpu_count() or 1, _URL_THREADS) if is_local else _URL_THREADS
+    threads = threads if keep else 1  # Files that are too small for that gain nothing from threads.
     title = f"Indexing {files[0]}" + f" and {len(files) - 1:,} more" * (len(files) > 1)
     with Progress(title, sum(file.size for file in files), "bytes") as progress:
         try:
@@ -81,20 +86,37 @@ def _built(file: File, framing: Framing, count: Callable[[int], None]) -> Index:
         count(len(piece))
         return piece
 
-    pieces, is_plain = framing.unpacked(map(counted, next(pieces_of([file]))), file)
-    starts, numbers = [], []
-    for run in framing.runs(pieces, file):
+    if (content := _mapped_if_plain(file, framing)) is not None:
+        runs, is_plain = framing.mapped_runs(content, file), True
+    else:
+        pieces, is_plain = framing.unpacked(map(counted, next(pieces_of([file]))), file)
+        runs = framing.runs(pieces, file)
+    starts, numbers, findings = [], [], set[str]()
+    for run in runs:
         starts.append(run.offsets[:-1])
         numbers.append(run.numbers[:-1])
-    gaps = np.diff(np.concatenate(numbers), prepend=-1) - 1
-    return Index(np.concatenate([*starts, run.offsets[-1:]]), np.repeat(np.arange(len(gaps)), gaps), is_plain)
+        findings |= framing.findings(run)
+        count(0 if content is None else run.end.offset - run.start)
+    offsets, blanks = np.concatenate([*starts, run.offsets[-1:]]), np.zeros(0, np.int64)
+    if run.end.number >= len(offsets):
+        gaps = np.diff(np.concatenate(numbers), prepend=-1) - 1
+        blanks = np.repeat(np.arange(len(gaps)), gaps)
+    return Index(offsets, blanks, is_plain, findings)
+
+
+def _mapped_if_plain(file: File, framing: Framing) -> memoryview | None:
+    if not isinstance(file, LocalFile) or (content := file.mapped()) is None:
+        return None
+    pieces = (bytes(content[start : start + _LOOK_BYTES]) for start in range(0, len(content), _LOOK_BYTES))
+    return content if framing.unpacked(pieces, file)[1] else None
 
 
 def _kept(path: Path, stamp: str) -> Index | None:
     with contextlib.suppress(FileError, FormatError):
         stored = load_arrays(path, _KIND, _VERSION)
         if stored.info["stamp"] == stamp:
-            return Index(stored.arrays["offsets"], stored.arrays["blanks"], stored.info["is_plain"])
+            arrays, findings = stored.arrays, set(stored.info.get("findings", ()))
+            return Index(arrays["offsets"], arrays["blanks"], stored.info["is_plain"], findings)
     return None
 
 

@@ -62,17 +62,19 @@ def spec_for(values: list[Json], depth: int = 0) -> ElementSpec:
 
 
 def fields_of(
-    values: list[Json], spec: dict[str, ElementSpec], is_declared: bool, unknown: set[str]
+    columns: dict[str, list[Json]], spec: dict[str, ElementSpec], is_declared: bool, unknown: set[str]
 ) -> Block:
     """Gaps become NaN, empty text or empty lists. Inner keys that a guessed spec lacks are added to `unknown`."""
     block = {}
     for key, field in spec.items():
-        members, inner = _members(values, key), set[str]()
+        members, inner = columns[key], set[str]()
         try:
             if isinstance(field, Spec):
                 block[key] = _column(members, field.shape, field.dtype, is_declared)
             else:
-                block[key] = fields_of(members, field, is_declared, inner)
+                block[key] = fields_of(
+                    {name: _members(members, name) for name in field}, field, is_declared, inner
+                )
                 inner |= set() if is_declared else keys_with_values(members, field)
         except MisfitError as misfit:
             misfit.path = (key, *misfit.path)

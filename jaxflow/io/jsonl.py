@@ -1,12 +1,9 @@
 """JSON Lines: an object on each line."""
 
-import contextlib
 import functools
-import json
 import operator
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypedDict
+from collections.abc import Collection, Mapping, Sequence, Set
 
 import jax
 
@@ -23,9 +20,12 @@ from jaxflow.io.json_columns import (
     keys_with_values,
     spec_for,
 )
+from jaxflow.io.json_parsing import Members, members_at_once, members_of, object_in, sound_objects
+from jaxflow.io.json_survey import SurveyedLines, widened
 from jaxflow.io.lines import Lines
 from jaxflow.io.opening import column_names, warn
-from jaxflow.io.shards import Decoder, Place, Shards, sample
+from jaxflow.io.records import Records
+from jaxflow.io.shards import Decoder, Place, Shards, findings_if_small, sample
 
 _FRAMING = Lines(skips_blanks=True)
 
@@ -43,7 +43,9 @@ def read_jsonl(
     which is kept for later runs. Blank lines are passed over.
 
     Types are guessed from the first lines of a few files. A gap is NaN, `""` or an empty list, and makes
-    integers float64. A later value that does not fit is an error that names its line.
+    integers float64, as a fraction does. Later lines count too in local files of up to 4 MiB in all, which
+    are read on opening, and in a dataset that needs the index. Elsewhere a value that does not fit is an
+    error that names its line.
 
     Args:
         paths: A path, a URL, a pattern or a list of those.
@@ -58,7 +60,10 @@ def read_jsonl(
     files = find_files(paths, storage_options)
     wanted = columns and [name for name in columns if name not in declared]
     guessed = _guessed(files, wanted, declared) if wanted != [] else {}
-    return Shards("read_jsonl", files, _FRAMING, _Objects(declared, guessed, columns is None)).dataset()
+    decoder, surveyed = _Objects(declared, guessed, columns is None), SurveyedLines(guessed)
+    if surveyed.has_doubts and (findings := findings_if_small(files, surveyed)) is not None:
+        return Shards("read_jsonl", files, _FRAMING, decoder.given(findings)).dataset()
+    return Shards("read_jsonl", files, surveyed, decoder).dataset()
 
 
 def _checked(element_spec: object) -> dict[str, ElementSpec]:
@@ -82,10 +87,7 @@ def _checked(element_spec: object) -> dict[str, ElementSpec]:
 def _guessed(
     files: Sequence[File], wanted: Sequence[str] | None, declared: Collection[str]
 ) -> dict[str, ElementSpec]:
-    objects, lines = [], sample(files, _FRAMING)
-    for line in lines:
-        with contextlib.suppress(FormatError):
-            objects.append(_parsed(line, ""))
+    objects = sound_objects(lines := sample(files, _FRAMING))
     if lines and not (objects or declared):
         # Reading names the line.
         stand_in = _Objects({}, {"": Spec((), str)}, False)
@@ -113,38 +115,14 @@ def _guessed(
     return {key: field for key, field in spec.items() if field != {}}
 
 
-def _parsed(line: bytes, place: str) -> dict[str, Json]:
+def _objects(lines: Records, place: Place) -> list[dict[str, Json]]:
+    objects: list[dict[str, Json]] = []
     try:
-        value = json.loads(line.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise FormatError(f"{place} is not UTF-8 text ({error}). Save the file as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        )
-        raise FormatError(
-            f"{place} is not JSON ({cause}): {reprlib.repr(line.decode().strip())}\n"
-            "    each line must hold one whole object; mend it, or skip it with ignore_errors()"
-        ) from None
-    if not isinstance(value, dict):
-        raise FormatError(
-            f"{place} holds {reprlib.repr(value)}, which is not an object.\n"
-            "    each line must hold one; for other values, write:  read_text_lines(paths).host_map(json.loads)"
-        )
-    return value
-
-
-@functools.cache
-def _quick_parser(keys: tuple[str, ...] | None) -> Callable[[bytes], Json]:
-    """msgspec, which is several times as fast as `json`, and passes over the keys that are not wanted."""
-    try:
-        import msgspec
-    except ImportError:
-        return lambda line: _parsed(line, "")
-    if keys is not None:
-        with contextlib.suppress(ValueError):  # It refuses names with quotes and the like.
-            return msgspec.json.Decoder(TypedDict("Line", dict.fromkeys(keys, Any), total=False)).decode  # type: ignore[operator]
-    return msgspec.json.Decoder(dict).decode
+        for line in lines.contents():
+            objects.append(object_in(line))
+    except FormatError as error:
+        raise FormatError(f"{place(len(objects))}{error}") from None
+    return objects
 
 
 class _Objects(Decoder):
@@ -161,16 +139,20 @@ class _Objects(Decoder):
     def fingerprint(self, stamps: str) -> str:
         return f"jsonl:{self._declared}:{self._guessed}:{stamps}"
 
-    def __call__(self, records: list[bytes], place: Place) -> Block:
-        objects, unknown = self._objects(records, place), set[str]()
+    def given(self, findings: Set[str]) -> "_Objects":
+        return _Objects(self._declared, widened(self._guessed, findings), self._is_all) if findings else self
+
+    def __call__(self, records: Records, place: Place) -> Block:
+        keys, unknown = tuple(self.spec), set[str]()
+        if (members := members_at_once(records, keys, not self._is_all)) is None:
+            members = members_of(objects := _objects(records, place), keys)
+            unknown |= keys_with_values(objects, keys) if self._is_all else set()
         try:
-            block = self._block(objects, unknown)
+            block = self._block(members, unknown)
         except (MisfitError, RecursionError):
-            for row, each in enumerate(objects):
-                self._check(each, place(row))
+            for row in range(len(records)):
+                self._check({key: [values[row]] for key, values in members.items()}, place(row))
             raise
-        if self._is_all:
-            unknown |= keys_with_values(objects, self.spec)
         if unknown and not self._has_warned:
             warn(
                 f"From about {place(0)} on, lines have the keys {reprlib.repr(sorted(unknown))}, which the first "
@@ -179,27 +161,13 @@ class _Objects(Decoder):
             self._has_warned = True
         return block
 
-    def _objects(self, records: list[bytes], place: Place) -> list[Json]:
-        parse, objects = _quick_parser(None if self._is_all else tuple(self.spec)), []
-        with contextlib.suppress(Exception):
-            return list(map(parse, records))
-        for record in records:
-            try:
-                objects.append(parse(record))
-            except Exception:  # Python writes NaN and lone surrogates, and only its own parser takes them.
-                try:
-                    objects.append(_parsed(record, ""))
-                except FormatError as error:
-                    raise FormatError(f"{place(len(objects))}{error}") from None
-        return objects
+    def _block(self, members: Members, unknown: set[str]) -> Block:
+        declared = fields_of(members, self._declared, True, unknown)
+        return declared | fields_of(members, self._guessed, False, unknown)
 
-    def _block(self, objects: list[Json], unknown: set[str]) -> Block:
-        declared = fields_of(objects, self._declared, True, unknown)
-        return declared | fields_of(objects, self._guessed, False, unknown)
-
-    def _check(self, line: Json, place: str) -> None:
+    def _check(self, line: Members, place: str) -> None:
         try:
-            self._block([line], set())
+            self._block(line, set())
         except RecursionError:
             raise FormatError(f"{place} has values nested over {MOST_DEPTH} deep.") from None
         except MisfitError as misfit:

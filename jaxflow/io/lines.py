@@ -10,6 +10,7 @@ from jaxflow.core.paths import File, Pieces
 from jaxflow.io.compression import peeked
 from jaxflow.io.framing import Cut, Framing, Mark
 from jaxflow.io.opening import decoding_errors
+from jaxflow.io.records import Bytes
 
 # A file with no LF this far in has none, and CR ends its lines.
 _FIRST_LINE_BYTES = 1 << 24
@@ -41,17 +42,18 @@ class Lines(Framing):
             return (piece.replace(b"\r", b"\n") for piece in pieces), False
         return pieces, is_plain and self._encoding is None
 
-    def cut(self, data: bytes, at: Mark, file: File, is_last: bool) -> Cut:
+    def cut(self, data: Bytes, at: Mark, file: File, is_last: bool) -> Cut:
         codes = np.frombuffer(data, np.uint8)
-        start = 3 if at.offset == 0 and data.startswith(codecs.BOM_UTF8) else 0
-        offsets = np.append(start, np.flatnonzero(codes == ord("\n")) + 1)
+        start = 3 if at.offset == 0 and data[:3] == codecs.BOM_UTF8 else 0
+        offsets = np.concatenate([[start - 1], np.flatnonzero(codes == ord("\n"))])
+        offsets += 1
         if is_last and offsets[-1] < len(data):
             offsets = np.append(offsets, len(data))
         if not self._skips_blanks:
             return Cut(offsets)
         is_kept = np.ones(len(offsets), bool)
         for line in np.flatnonzero(codes[offsets[:-1]] <= ord(" ")).tolist():
-            is_kept[line] = not data[offsets[line] : offsets[line + 1]].isspace()
+            is_kept[line] = not bytes(data[offsets[line] : offsets[line + 1]]).isspace()
         return Cut(offsets[is_kept], np.flatnonzero(is_kept))
 
 

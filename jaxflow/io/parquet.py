@@ -21,7 +21,16 @@ from jaxflow.core.spec import RaggedSpec, Spec
 from jaxflow.data.dataset import Dataset
 from jaxflow.io.parquet_file import DamagedRowsError, ParquetFile, damage_in
 from jaxflow.io.parquet_folders import find_parts
-from jaxflow.io.table import ArrowArray, ArrowType, find_column, rows_of, spec_of_type, to_column, to_declared
+from jaxflow.io.table import (
+    ArrowArray,
+    ArrowType,
+    find_column,
+    is_ready,
+    rows_of,
+    spec_of_type,
+    to_column,
+    to_declared,
+)
 
 _FIRST_FOOTER_BYTES = 2**13
 # Past this many bytes of footers in all, a row group's part of one is fetched again with its rows.
@@ -211,6 +220,8 @@ class _RowGroups(LazyColumn):
             for name, kind in table.types.items()
         }
         self._names = list(self._spec)  # those that are read
+        self._ready = {name for name, kind in table.types.items() if is_ready(kind)}
+        self._ready -= {*table.declared, *table.with_gaps}
         self.blocks = table.blocks
         self._starts = np.cumsum([0, *table.blocks])
         self._first_groups = np.cumsum([0, *(len(shard.parquet.counts) for shard in table.shards)])
@@ -266,11 +277,13 @@ class _RowGroups(LazyColumn):
 
     def _block(self, shard: _Shard, arrays: dict[str, ArrowArray], rows: np.ndarray) -> Block:
         block = {name: blanks(spec, len(rows)) for name, spec in self._spec.items() if name not in arrays}
-        every = np.arange(len(rows))
-        for name, array in arrays.items():
-            place = self._table.place(name, shard)
+        for name, whole in arrays.items():
+            array, place = rows_of(whole, rows), self._table.place(name, shard)
             with damage_in(place, DamagedRowsError):  # such as text that is not UTF-8
-                block[name] = to_declared(rows_of(array, rows), self._spec[name], place).read(every)
+                if name in self._ready and not array.null_count:
+                    block[name] = array.to_numpy(zero_copy_only=False, writable=True)
+                else:
+                    block[name] = to_declared(array, self._spec[name], place).read(np.arange(len(rows)))
         return block
 
 

@@ -78,14 +78,14 @@ class ParquetFile:
         first, last = self._offsets[[groups.start, groups.stop]].tolist()
         if self._footer is None:
             start = self.file.size - self.footer_size
-            *contents, described = self.file.read_ranges([*ranges, (start + first, start + last)], _GAP_BYTES)
+            *contents, described = self.file.view_ranges([*ranges, (start + first, start + last)], _GAP_BYTES)
         else:
-            contents, described = self.file.read_ranges(ranges, _GAP_BYTES), self._footer[first:last]
+            contents, described = self.file.view_ranges(ranges, _GAP_BYTES), self._footer[first:last]
         source = _Fetched(self.file, dict(zip(ranges, contents, strict=True)))
         with damage_in(
             f"{self.file}, row group {groups[0]}," if len(groups) == 1 else self.file, DamagedRowsError
         ):
-            metadata = _parsed(self._frame.around(described, len(groups)))
+            metadata = _parsed(self._frame.around(bytes(described), len(groups)))
             reader = pq.ParquetFile(
                 source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
             )
@@ -140,11 +140,11 @@ def _described(frame: Frame) -> tuple[Frame, dict[str, Field]]:
 class _Fetched(RangeReader):
     """A file with some ranges fetched beforehand and together, as pyarrow would ask for them one by one."""
 
-    def __init__(self, file: File, ready: dict[Range, bytes]) -> None:
+    def __init__(self, file: File, ready: dict[Range, memoryview]) -> None:
         super().__init__(file)
         self._ready = ready
 
-    def read(self, size: int | None = -1) -> bytes:
+    def read(self, size: int | None = -1) -> bytes | memoryview:  # type: ignore[override]
         start = self.tell()
         if (ready := self._ready.pop((start, start + (size or 0)), None)) is None:
             return super().read(size)

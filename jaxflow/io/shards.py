@@ -4,7 +4,7 @@ import abc
 import contextlib
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from jaxflow.core.paths import File, in_parallel, pieces_of
 from jaxflow.data.dataset import Dataset, _dataset
 from jaxflow.data.sources.unindexed import Bookmark, RecordFiles, Undecoded, Unindexed
 from jaxflow.io.framing import Framing, Mark, from_offset, unskippable
+from jaxflow.io.records import Records
 from jaxflow.io.spans import Spans
 
 Place = Callable[[int], str]  # names one of some records, by its file and number
 
-_WORTH_KEEPING = 1 << 24
+_WORTH_KEEPING, _QUICKLY_READ = 1 << 24, 1 << 22
 _SAMPLED_FILES, _SAMPLED_BYTES = 4, 1 << 18
 
 
@@ -28,11 +29,15 @@ class Decoder(abc.ABC):
     spec: ElementSpec
 
     @abc.abstractmethod
-    def __call__(self, records: list[bytes], place: Place) -> Block: ...
+    def __call__(self, records: Records, place: Place) -> Block: ...
 
     @abc.abstractmethod
     def fingerprint(self, stamps: str) -> str:
         """Text that changes when the elements do, given text that changes when the files do."""
+
+    def given(self, findings: Set[str]) -> "Decoder":
+        """The decoder for files in all of whose records the framing found this."""
+        return self
 
 
 class IndexedRecords(LazyColumn):
@@ -63,7 +68,7 @@ class IndexedRecords(LazyColumn):
         records, size = self.spans.load(rows)
         return Loaded(lambda places: self._decoded(records(places), rows[places]), size)
 
-    def _decoded(self, records: list[bytes], rows: np.ndarray) -> Block:
+    def _decoded(self, records: Records, rows: np.ndarray) -> Block:
         return self.decoder(records, lambda at: self.spans.place(rows[at]))
 
 
@@ -90,7 +95,8 @@ class Shards(RecordFiles):
 
     def indexed(self) -> IndexedRecords:
         if self._indexed is None:
-            column = IndexedRecords(Spans(self.files, self.framing), self.decoder)
+            spans = Spans(self.files, self.framing)
+            column = IndexedRecords(spans, self.decoder.given(spans.findings))
             column.reads_whole_blocks |= not (column.spans.is_plain or self.was_indexed_on_opening)
             self._indexed = column
         return self._indexed
@@ -106,7 +112,7 @@ class Shards(RecordFiles):
                     pieces, is_plain = self.framing.unpacked(pieces, file)
                     pieces = from_offset(pieces, at.offset)
                 for run in self.framing.runs(pieces, file, at):
-                    if records := run.records():
+                    if records := run.records().contents():
                         columns = [object_array(records), np.full(len(records), number), run.numbers[:-1]]
                         yield (number, *run.end, int(is_plain)), columns
                 at = Mark()
@@ -116,16 +122,31 @@ class Shards(RecordFiles):
     def decode(self, records: Undecoded) -> Block:
         contents, files, numbers = records
         return self.decoder(
-            contents.tolist(), lambda at: self.framing.place(self.files[files[at]], numbers[at])
+            Records.of(contents.tolist()), lambda at: self.framing.place(self.files[files[at]], numbers[at])
         )
 
 
 def indexed_on_opening(files: Sequence[File], framing: Framing, decoder: Decoder) -> IndexedRecords:
     """Small files on disk are quicker to index than their index is to keep."""
-    is_small = (
-        all(file.location.local for file in files) and sum(file.size for file in files) < _WORTH_KEEPING
-    )
-    return IndexedRecords(Spans(files, framing, keep_indexes=not is_small), decoder)
+    return IndexedRecords(Spans(files, framing, keep_indexes=not _are_small(files, _WORTH_KEEPING)), decoder)
+
+
+def findings_if_small(files: Sequence[File], framing: Framing) -> set[str] | None:
+    """What the framing finds in all the records, if they are soon read. Damage is left for the real reading."""
+    if not _are_small(files, _QUICKLY_READ):
+        return None
+    findings = set[str]()
+    for file in files:
+        with contextlib.suppress(FormatError):
+            for run in framing.runs(framing.unpacked(next(pieces_of([file])), file)[0], file):
+                findings |= framing.findings(run)
+                if run.end.offset > 16 * _QUICKLY_READ:  # It was packed unusually well.
+                    return None
+    return findings
+
+
+def _are_small(files: Sequence[File], most_bytes: int) -> bool:
+    return all(file.location.local for file in files) and sum(file.size for file in files) <= most_bytes
 
 
 def sample(files: Sequence[File], framing: Framing) -> list[bytes]:
@@ -141,7 +162,7 @@ def sample(files: Sequence[File], framing: Framing) -> list[bytes]:
             for run in framing.runs(pieces, file):
                 # Whatever the compression, the same records are taken.
                 taken = int(np.searchsorted(run.offsets[:-1], _SAMPLED_BYTES // count))
-                records += run.records()[: taken or int(not records)]
+                records += run.records()[: taken or int(not records)].contents()
                 if run.end.offset >= _SAMPLED_BYTES // count:
                     break
         except (FormatError, FileError) as error:

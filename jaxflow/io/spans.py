@@ -10,6 +10,7 @@ from jaxflow.core.errors import ChangedFileError, FormatError
 from jaxflow.core.paths import File, Pieces, in_parallel, pieces_of
 from jaxflow.io.framing import Framing, unskippable
 from jaxflow.io.indexes import indexes_of
+from jaxflow.io.records import Records
 from jaxflow.io.runs import offsets_of
 from jaxflow.io.spool import Spool
 
@@ -17,8 +18,8 @@ from jaxflow.io.spool import Spool
 _BLOCK_BYTES = 1 << 21
 # The most of one compressed file that is loaded into memory. More goes to a temporary file.
 _MOST_IN_MEMORY = 1 << 25
-# Between two records of a URL, so many bytes cost less than another request.
-_GAP_BYTES = 1 << 12
+# Between two records, so many bytes cost less than another read. On a disk, their sum is held down too.
+_GAP_BYTES, _ALL_GAPS_BYTES = 1 << 12, 1 << 23
 
 
 class Spans:
@@ -33,6 +34,7 @@ class Spans:
         self._indexes = indexes_of(files, framing, keep_indexes)
         self._firsts = offsets_of(np.array([len(index.offsets) - 1 for index in self._indexes]))
         self.is_plain = all(index.is_plain for index in self._indexes)
+        self.findings = set[str]().union(*(index.findings for index in self._indexes))
         self._spool = Spool()
         self._wasted = [0] * len(files)  # bytes that were unpacked and not wanted
 
@@ -49,42 +51,44 @@ class Spans:
     def blocks(self) -> list[int]:
         """How many records there are in each unit that is read together."""
         counts: list[int] = []
-        for offsets, _, is_plain in self._indexes:
-            cuts = np.flatnonzero(np.diff(offsets[: -1 if is_plain else 0] // _BLOCK_BYTES)) + 1
-            counts += np.diff([0, *cuts, len(offsets) - 1]).tolist()
+        for index in self._indexes:
+            starts = index.offsets[: -1 if index.is_plain else 0]
+            cuts = starts.searchsorted(np.arange(_BLOCK_BYTES, index.offsets[-1], _BLOCK_BYTES)).tolist()
+            edges = [0, *cuts, len(index.offsets) - 1]
+            counts += [stop - start for start, stop in itertools.pairwise(edges)]
         return list(filter(None, counts))
 
-    def read(self, rows: np.ndarray) -> list[bytes]:
+    def read(self, rows: np.ndarray) -> Records:
         """Any rows, in any order."""
         unique, inverse = np.unique(rows, return_inverse=True)
         cuts = np.searchsorted(unique, self._firsts)
         numbers = np.flatnonzero(np.diff(cuts)).tolist()
 
-        def of_file(number: int) -> list[bytes]:
-            return self._records(number, unique[cuts[number] : cuts[number + 1]])
+        def of_file(number: int) -> Records:
+            return self._records(number, unique[cuts[number] : cuts[number + 1]], gap)
 
         waits = any(self.files[number].location.local is None for number in numbers)
-        records = list(itertools.chain.from_iterable(in_parallel(of_file, numbers, 8 if waits else 1)))
-        return [records[place] for place in inverse.tolist()]
+        gap = _GAP_BYTES if waits else min(_GAP_BYTES, _ALL_GAPS_BYTES // len(rows))
+        return Records.joined(list(in_parallel(of_file, numbers, 8 if waits else 1)))[inverse]
 
-    def load(self, rows: np.ndarray) -> tuple[Callable[[np.ndarray], list[bytes]], int]:
+    def load(self, rows: np.ndarray) -> tuple[Callable[[np.ndarray], Records], int]:
         """What gives any of these ascending rows of one block, by their places among them; and its memory."""
         number = self._file_of(rows[0])
         starts, stops = self._spans(number, rows)
         size = int((stops - starts).sum())
         if self._indexes[number].is_plain or size <= _MOST_IN_MEMORY:
-            records = self._records(number, rows)
-            return lambda places: [records[place] for place in places.tolist()], size + 41 * len(rows)
+            records = self._records(number, rows, _GAP_BYTES)
+            return records.__getitem__, records.nbytes
         spool = self._spool if 2 * size < self._indexes[number].offsets[-1] else Spool()
 
-        def read(places: np.ndarray) -> list[bytes]:
+        def read(places: np.ndarray) -> Records:
             ranges = zip(starts[places].tolist(), stops[places].tolist(), strict=True)
-            return spool.read(self.files[number], self._unpacked(number), ranges)
+            return Records.of(spool.read(self.files[number], self._unpacked(number), ranges))
 
         read(rows[:0])
         return read, _MOST_IN_MEMORY
 
-    def in_order(self) -> Iterator[tuple[np.ndarray, list[bytes]]]:
+    def in_order(self) -> Iterator[tuple[np.ndarray, Records]]:
         """All the rows and their records, a few megabytes at a time."""
         for file, first, pieces in zip(self.files, self._firsts, pieces_of(self.files), strict=False):
             for run in self.framing.runs(self.framing.unpacked(pieces, file)[0], file):
@@ -99,24 +103,21 @@ class Spans:
         offsets, own = self._indexes[number].offsets, rows - self._firsts[number]
         return offsets[own], offsets[own + 1]
 
-    def _records(self, number: int, rows: np.ndarray) -> list[bytes]:
-        """Distinct, ascending rows of one file."""
+    def _records(self, number: int, rows: np.ndarray, gap: int) -> Records:
+        """Distinct, ascending rows of one file. Those that are at most `gap` bytes apart are read together."""
         file, index = self.files[number], self._indexes[number]
         starts, stops = self._spans(number, rows)
         if not index.is_plain:
             if self._wasted[number] > index.offsets[-1]:
                 ranges = zip(starts.tolist(), stops.tolist(), strict=True)
-                return self._spool.read(file, self._unpacked(number), ranges)
+                return Records.of(self._spool.read(file, self._unpacked(number), ranges))
             self._wasted[number] += int(stops[-1] - (stops - starts).sum())
-            return list(_picked(self._unpacked(number, stops[-1]), starts.tolist(), stops.tolist()))
-        # Neighbours are read together.
-        is_first = np.append(True, starts[1:] - stops[:-1] > _GAP_BYTES * (file.location.local is None))
-        firsts, owners = starts[is_first], np.cumsum(is_first) - 1
-        data = file.read_apart(list(zip(firsts.tolist(), stops[np.roll(is_first, -1)].tolist(), strict=True)))
-        if len(data) == len(rows):
-            return data
-        spans = zip(owners.tolist(), *(np.stack([starts, stops]) - firsts[owners]).tolist(), strict=True)
-        return [data[owner][start:stop] for owner, start, stop in spans]
+            return Records.of([*_picked(self._unpacked(number, stops[-1]), starts.tolist(), stops.tolist())])
+        is_first = np.append(True, starts[1:] - stops[:-1] > gap)
+        firsts, lasts = starts[is_first], stops[np.append(is_first[1:], True)]
+        data = b"".join(file.read_apart(list(zip(firsts.tolist(), lasts.tolist(), strict=True))))
+        shifts = (firsts - offsets_of(lasts - firsts)[:-1])[np.cumsum(is_first) - 1]
+        return Records(data, starts - shifts, stops - shifts)
 
     def _unpacked(self, number: int, needed: int | None = None) -> Pieces:
         file, size, whole = self.files[number], 0, self._indexes[number].offsets[-1]

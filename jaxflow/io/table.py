@@ -126,9 +126,22 @@ def to_declared(array: ArrowArray, spec: Spec, place: str) -> Column:
     return converted(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array, spec.shape)
 
 
+def is_ready(kind: ArrowType) -> bool:
+    """Whether `to_numpy` alone makes a block of a flat column of this type that has no gaps."""
+    types = import_extra("pyarrow", "tables").types
+    tests = (
+        types.is_integer,
+        types.is_floating,
+        types.is_boolean,
+        types.is_large_string,
+        types.is_large_binary,
+    )
+    return any(test(kind) for test in tests)
+
+
 def rows_of(array: ArrowArray, rows: np.ndarray) -> ArrowArray:
     """Like `take`, which would copy even a run of rows."""
-    is_run = len(rows) > 0 and bool((np.diff(rows) == 1).all())
+    is_run = len(rows) > 0 and bool((rows[1:] - rows[:-1] == 1).all())
     return array.slice(int(rows[0]), len(rows)) if is_run else array.take(rows)
 
 
@@ -140,6 +153,9 @@ def flat_columns(table: Any) -> Iterator[tuple[str, ArrowArray]]:
     """A table's columns, with one for each field of a struct, and with offsets wide enough for any size."""
     pa = import_extra("pyarrow", "tables")
     for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_primitive(column.type):
+            yield name, column
+            continue
         chunks = [list(_flat(name, chunk)) for chunk in column.chunks or [pa.nulls(0, column.type)]]
         for pieces in zip(*chunks, strict=True):
             yield pieces[0][0], pa.chunked_array([piece for _, piece in pieces])

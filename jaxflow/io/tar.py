@@ -22,12 +22,12 @@ class HeaderError(Exception):
     """What should be a header, at the offset in `args`, is none."""
 
 
-def members(data: bytes) -> Iterator[Member]:
+def members(data: bytes | memoryview) -> Iterator[Member]:
     """All but folders. Zeros between archives are passed over. The last member may be unfinished."""
     at = first = 0
     notes: dict[bytes, bytes] = {}
     while at + _BLOCK <= len(data):
-        header, start = data[at : at + _BLOCK], at + _BLOCK
+        header, start = bytes(data[at : at + _BLOCK]), at + _BLOCK
         if header == ZEROS:
             at = first = start
             continue
@@ -41,7 +41,7 @@ def members(data: bytes) -> Iterator[Member]:
                 raise ValueError
             stop = start + size * (kind not in b"123456")
             if is_note and stop <= len(data):
-                notes |= _notes(kind, data[start:stop])
+                notes |= _notes(kind, bytes(data[start:stop]))
         except ValueError:
             raise HeaderError(at) from None
         at = stop + -stop % _BLOCK

@@ -16,6 +16,7 @@ from jaxflow.io.compression import is_compressed, unpacked_pieces
 from jaxflow.io.folders import decoded_files, labelled_files
 from jaxflow.io.lines import Lines
 from jaxflow.io.opening import decoding_errors, open_text
+from jaxflow.io.records import Records
 from jaxflow.io.shards import Decoder, Place, Shards, indexed_on_opening
 
 
@@ -73,7 +74,10 @@ def _decode_labelled(file: tuple[str, bytes], label: np.int32, *, encoding: str)
 
 
 def _is_plain_on_disk(file: File) -> bool:
-    return file.location.local is not None and not is_compressed(file.read(0, 4))
+    if file.location.local is None:
+        return False
+    with file.open(buffered=False) as opened:
+        return not is_compressed(opened.read(4))
 
 
 class _Lines(Decoder):
@@ -85,12 +89,22 @@ class _Lines(Decoder):
     def fingerprint(self, stamps: str) -> str:
         return f"lines:{self.encoding}:{stamps}"
 
-    def __call__(self, records: list[bytes], place: Place) -> np.ndarray:
-        lines: list[str] = []
+    def __call__(self, records: Records, place: Place) -> np.ndarray:
+        data, lines = bytes(records.data), list[str]()
         try:
-            for record in records:
-                lines.append(record.decode().removesuffix("\n").removesuffix("\r"))
+            for start, stop in zip(
+                records.starts.tolist(), _without_line_ends(records).tolist(), strict=True
+            ):
+                lines.append(data[start:stop].decode())
         except UnicodeDecodeError:
             with decoding_errors(f"{place(len(lines))},", "utf-8"):
                 raise
         return object_array(lines)
+
+
+def _without_line_ends(lines: Records) -> np.ndarray:
+    """Where each line stops, but for its LF, CRLF or CR."""
+    codes, stops = np.frombuffer(lines.data, np.uint8), lines.stops
+    for end in b"\n\r":
+        stops = stops - ((stops > lines.starts) & (codes[stops - 1] == end))
+    return stops

@@ -21,11 +21,12 @@ from jaxflow.data.dataset import Dataset
 from jaxflow.io.compression import peeked
 from jaxflow.io.example_wire import BYTES, FLOAT, INT64, Examples, MalformedExampleError
 from jaxflow.io.framing import Cut, Framing, Mark
+from jaxflow.io.records import Bytes, Records
 from jaxflow.io.runs import offsets_of, ranges
 from jaxflow.io.shards import Decoder, IndexedRecords, Place, indexed_on_opening
 from jaxflow.io.spans import Spans
 
-_HEADER = struct.Struct("<QI")
+_HEADER, _LENGTH = struct.Struct("<QI"), struct.Struct("<Q")
 _KINDS = {"S": BYTES, "U": BYTES, "f": FLOAT, "i": INT64, "u": INT64, "b": INT64}
 _DTYPES = {BYTES: "bytes", FLOAT: "float32", INT64: "int64"}
 _PIECE_BYTES = 1 << 22
@@ -73,6 +74,12 @@ def _masked(crc: Any) -> Any:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def _numbers_at(data: Bytes, offsets: np.ndarray, dtype: str) -> np.ndarray:
+    """The number that begins at each offset."""
+    count = max(len(data) + 1 - np.dtype(dtype).itemsize, 0)
+    return np.ndarray(count, dtype, data, strides=(1,))[offsets]
+
+
 def _length_checksum(length: int) -> int:
     return _masked(import_extra("google_crc32c", "tfrecord").value(length.to_bytes(8, "little")))
 
@@ -110,29 +117,29 @@ class _Frames(Framing):
             return _inflated(pieces, file), False
         return super().unpacked(pieces, file)
 
-    def cut(self, data: bytes, at: Mark, file: File, is_last: bool) -> Cut:
-        offsets, end = array.array("q", [0]), 0
-        checksums: dict[int, int] = {}
-        while end + _HEADER.size <= len(data):
-            length, checksum = _HEADER.unpack_from(data, end)
-            if (
-                checksums.get(length) != checksum
-                and checksums.setdefault(length, _length_checksum(length)) != checksum
-            ):
-                raise FormatError(
-                    f"{file} is damaged or is not a TFRecord file: the header of record "
-                    f"{at.number + len(offsets) - 1}, at byte {at.offset + end}, has a wrong checksum."
-                )
-            if end + length + 16 > len(data):
-                break
-            end += length + 16
-            offsets.append(end)
+    def cut(self, data: Bytes, at: Mark, file: File, is_last: bool) -> Cut:
+        starts, end, last, length_at = array.array("q"), 0, len(data) - _HEADER.size, _LENGTH.unpack_from
+        while end <= last:
+            starts.append(end)
+            end += length_at(data, end)[0] + 16
+        offsets = np.asarray(starts)
+        # A wrong length leads to nonsense, all of which lies after its own header.
+        lengths, which = np.unique(_numbers_at(data, offsets, "<u8"), return_inverse=True)
+        checksum = import_extra("google_crc32c", "tfrecord").value
+        checksums = _masked(np.fromiter(map(checksum, lengths.view("V8").tolist()), np.uint32))
+        if len(wrong := np.flatnonzero(checksums[which] != _numbers_at(data, offsets + 8, "<u4"))):
+            raise FormatError(
+                f"{file} is damaged or is not a TFRecord file: the header of record "
+                f"{at.number + wrong[0]}, at byte {at.offset + offsets[wrong[0]]}, has a wrong checksum."
+            )
+        offsets = np.append(offsets, end) if end <= len(data) else offsets
+        end = int(offsets[-1])
         if is_last and end != len(data):
             raise FormatError(
                 f"{file} is cut short inside record {at.number + len(offsets) - 1}, at byte {at.offset + end}. "
                 "Fetch it again."
             )
-        return Cut(np.asarray(offsets))
+        return Cut(offsets)
 
 
 class _Payloads(Decoder):
@@ -141,16 +148,16 @@ class _Payloads(Decoder):
     def fingerprint(self, stamps: str) -> str:
         return f"tfrecord:{stamps}"
 
-    def __call__(self, records: list[bytes], place: Place) -> np.ndarray:
-        return object_array(_verified(records, place))
+    def __call__(self, records: Records, place: Place) -> np.ndarray:
+        return object_array(_verified(records, place).contents())
 
 
-def _verified(records: list[bytes], place: Place) -> list[bytes]:
-    payloads = [record[_HEADER.size : -4] for record in records]
-    found = np.fromiter(
-        map(import_extra("google_crc32c", "tfrecord").value, payloads), np.uint32, len(records)
-    )
-    if (wrong := _masked(found) != np.frombuffer(b"".join([record[-4:] for record in records]), "<u4")).any():
+def _verified(records: Records, place: Place) -> Records:
+    """The payloads, each of which is still followed by its checksum."""
+    payloads = Records(records.data, records.starts + _HEADER.size, records.stops - 4)
+    checksum = import_extra("google_crc32c", "tfrecord").value
+    found = np.fromiter(map(checksum, payloads.contents()), np.uint32, len(records))
+    if (wrong := _masked(found) != _numbers_at(records.data, payloads.stops, "<u4")).any():
         raise FormatError(
             f"{place(int(np.argmax(wrong)))}: its checksum is wrong, so it is damaged. Fetch the file again, or "
             "skip the record by giving features as specs and calling ignore_errors()."
@@ -159,12 +166,10 @@ def _verified(records: list[bytes], place: Place) -> list[bytes]:
 
 
 @contextlib.contextmanager
-def _examples(records: list[bytes], place: Place) -> Iterator[Examples]:
+def _examples(records: Records, place: Place) -> Iterator[Examples]:
     payloads = _verified(records, place)
-    # Each is followed by four bytes, as in its file, which the parser may look at.
-    offsets = offsets_of(np.fromiter(map(len, payloads), np.int64, len(payloads)) + 4)
     try:
-        yield Examples(bytes(4).join([*payloads, b""]), offsets[:-1], offsets[1:] - 4)
+        yield Examples(bytes(payloads.data), payloads.starts, payloads.stops)
     except MalformedExampleError as error:
         raise NotAnExampleError(
             f"{place(error.row)}: it is not a tf.train.Example. Read its bytes with raw=True."
@@ -239,7 +244,7 @@ class _Features(Decoder):
         defaults = {name: value.tolist() for name, value in self.defaults.items()}
         return f"tfrecord:{stamps}{self.spec}{defaults}"
 
-    def __call__(self, records: list[bytes], place: Place) -> Block:
+    def __call__(self, records: Records, place: Place) -> Block:
         with _examples(records, place) as examples:
             return {name: self._feature(examples, len(records), name, place) for name in self.spec}
 

@@ -15,6 +15,7 @@ from jaxflow.data.dataset import Dataset
 from jaxflow.io import tar
 from jaxflow.io.framing import Cut, Framing, Mark
 from jaxflow.io.opening import column_names, warn
+from jaxflow.io.records import Bytes, Records
 from jaxflow.io.shards import Decoder, Place, Shards, sample
 
 _KEY = "__key__"
@@ -58,7 +59,7 @@ def _named_members(record: bytes) -> list[tuple[re.Match[str], tar.Member]]:
 class _Samples(Framing):
     name, unit = "webdataset", "sample"
 
-    def cut(self, data: bytes, at: Mark, file: File, is_last: bool) -> Cut:
+    def cut(self, data: Bytes, at: Mark, file: File, is_last: bool) -> Cut:
         starts, key, end = [], None, 0
         try:
             for member in tar.members(data):
@@ -73,7 +74,7 @@ class _Samples(Framing):
             ) from None
         if not is_last:
             return Cut(np.array(starts or [0]))  # The last sample may go on.
-        if data and tar.ZEROS not in data[end + -end % len(tar.ZEROS) :][-2 * len(tar.ZEROS) :]:
+        if data and tar.ZEROS not in bytes(data[end + -end % len(tar.ZEROS) :][-2 * len(tar.ZEROS) :]):
             raise FormatError(
                 f"{file} is cut short or is not a tar archive: it stops after {at.offset + len(data):,} bytes, "
                 "without the zeros that end one. Fetch it again."
@@ -89,9 +90,9 @@ class _Fields(Decoder):
     def fingerprint(self, stamps: str) -> str:
         return f"webdataset:{sorted(self.spec)}:{stamps}"
 
-    def __call__(self, records: list[bytes], place: Place) -> Block:
+    def __call__(self, records: Records, place: Place) -> Block:
         samples = []
-        for row, record in enumerate(records):
+        for row, record in enumerate(records.contents()):
             try:
                 samples.append(self._sample(record))
             except FormatError as error:

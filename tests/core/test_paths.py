@@ -98,6 +98,14 @@ def test_an_object_replaced_by_one_of_its_size_is_noticed(bucket):
 
 
 @pytest.mark.slow
+def test_a_range_of_an_s3_object_takes_one_request(bucket):
+    (file,) = find_files(bucket.put("shard", DATA), bucket.options)
+    bucket.requests.clear()
+    assert file.read(5, 105) == DATA[5:105]
+    assert [(method, size) for method, _, size in bucket.requests] == [("GET", 100)]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["503", "drop"])
 def test_passing_faults_are_retried(bucket, fault, monkeypatch):
     options = bucket.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}, "read_timeout": 2}}

@@ -26,6 +26,12 @@ def test_every_index_appears_once_on_both_engines(size):
     assert np.array_equal(order, jax.jit(lambda i: permute(Engine(), key, i, size))(np.arange(size)))
 
 
+@pytest.mark.parametrize("size", [257, 1000, 20_000])
+def test_many_indices_of_several_keys_go_where_a_few_do(size):
+    few = np.arange(0, size, size // 8)
+    assert np.array_equal(orders(size, 3)[:, few], orders(size, 3, few))
+
+
 @pytest.mark.parametrize("size", [65_537, 262_145])
 def test_neighbours_are_uncorrelated(size):
     order = orders(size, 1)[0]

@@ -9,7 +9,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow.core.paths import fetching
-from jaxflow.io import compression, indexes, shards, spans
+from jaxflow.io import compression, framing, indexes, shards, spans
 from tests.data.pipelines import plain
 
 zstandard = pytest.importorskip("zstandard")
@@ -39,6 +39,7 @@ def tiny_pieces(monkeypatch):
         (fetching, "_PIECE_BYTES"),
         (compression, "_FIRST_BYTES"),
         (compression, "_PIECE_BYTES"),
+        (framing, "_MAPPED_BYTES"),
         (spans, "_BLOCK_BYTES"),
         (spans, "_MOST_IN_MEMORY"),
     ]:
@@ -175,17 +176,58 @@ def test_declared_types(file_of):
             rows_of(jf.io.read_jsonl(path, element_spec={"x": wrong}))
 
 
-@pytest.mark.parametrize("late", [{"x": 1.5}, {}, {"x": 2**70}])
-def test_a_wrong_guess_is_named_and_never_skipped(file_of, late, monkeypatch):
+@pytest.fixture
+def short_sample(monkeypatch):
     monkeypatch.setattr(shards, "_SAMPLED_BYTES", 20)
+
+
+@pytest.fixture
+def large_files(monkeypatch):
+    monkeypatch.setattr(shards, "_QUICKLY_READ", 0)
+
+
+@pytest.mark.parametrize("late", [{"x": 1.5}, {}, {"x": 2**70}])
+def test_a_wrong_guess_is_named_and_never_skipped(file_of, late, short_sample, large_files):
     path = file_of(lines([{"x": 1}] * 8 + [{"x": 2.0}, late]))
     with pytest.raises(jf.FormatError, match=r"(?s)data, line 10: 'x' .*element_spec"):
         rows_of(jf.io.read_jsonl(path).ignore_errors())
     assert len(rows_of(jf.io.read_jsonl(path, element_spec={"x": jf.Spec((), float)}))) == 10
 
 
-def test_a_late_key_is_not_dropped_in_silence(file_of, monkeypatch):
+EARLY = {"n": 1, "id": 2**60, "gap": 1, "ok": True, "note": None, "tags": [], "a": {"b": [{"c": 1, "d": 1}]}}
+LATE = {"n": 2.5, "id": 2**60 + 1, "note": "x", "tags": ["y"], "a": {"b": [{"c": 0.5, "d": 2}]}}
+
+
+@pytest.mark.parametrize("pack", ["plain", "gzip"])
+def test_later_lines_widen_the_guess_for_small_files_and_with_an_index(
+    file_of, pack, builds, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("JAXFLOW_CACHE", str(tmp_path / "cache"))
+    path = file_of(PACKS[pack](lines([EARLY] * 8 + [EARLY | {"a": None}, LATE])))
+    clean = jf.io.read_jsonl(path)
+    assert clean.element_spec["id"] == jf.Spec((), "int64")
+    assert rows_of(clean)[9]["a"] == {"b": {"c": [0.5], "d": [2]}}
+
+    def check(data):
+        assert data.element_spec == clean.element_spec
+        np.testing.assert_equal(rows_of(data), rows_of(clean))
+
     monkeypatch.setattr(shards, "_SAMPLED_BYTES", 20)
+    check(jf.io.read_jsonl(path))
+    monkeypatch.setattr(shards, "_QUICKLY_READ", 0)
+    builds.clear()
+    for _ in range(2):
+        check(jf.io.read_jsonl(path).block_shuffle(1, 10))
+    assert len(builds) == 1
+
+
+def test_lines_are_never_read_as_one(file_of):
+    data = jf.io.read_jsonl(file_of('{"x": [1]}\n{"x": [\n]}\n{"x": [2]} null null {"x": [3]}\n'))
+    assert rows_of(data.ignore_errors()) == [{"x": [1]}]
+    assert rows_of(jf.io.read_jsonl(file_of('{"x": 1}\nnull\n')).ignore_errors()) == [{"x": 1}]
+
+
+def test_a_late_key_is_not_dropped_in_silence(file_of, short_sample):
     path = file_of(lines([{"x": {"a": 1}}] * 8 + [{"x": {"a": 1, "b": 2}, "y": 1}]))
     with pytest.warns(jf.io.DataWarning, match=r"\['x.b', 'y'\]"):
         rows_of(jf.io.read_jsonl(path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import mmap
 import os
 import stat
 from contextlib import AbstractContextManager
@@ -11,6 +12,8 @@ from typing import BinaryIO
 from jaxflow.core.errors import LostFileError, UnreachableFileError
 from jaxflow.core.files import atomic_write, file_errors
 from jaxflow.core.paths.location import File, Location, Range
+
+_QUICKER_TO_READ = 1 << 16  # bytes
 
 
 class LocalPath(Location):
@@ -44,9 +47,9 @@ class LocalPath(Location):
 
     def file(self) -> File:
         with file_errors(self.local):
-            if self.is_folder():
-                raise IsADirectoryError(21, "Is a directory")
             status = os.stat(self.local)
+            if stat.S_ISDIR(status.st_mode):
+                raise IsADirectoryError(21, "Is a directory")
             if not stat.S_ISREG(status.st_mode):
                 raise OSError("it is a pipe or a device, which cannot be read twice. Copy it to a file")
         return LocalFile(self, status.st_size, str(status.st_mtime_ns), str(self.local.absolute()))
@@ -63,7 +66,8 @@ class LocalPath(Location):
     def matches(self) -> list[Location]:
         if self.exists():
             return [self]
-        return [LocalPath(path) for path in sorted(map(Path, glob.glob(str(self), recursive=True)))]
+        paths = map(Path, glob.glob(str(self), recursive=True))
+        return [LocalPath(path) for path in sorted(paths, key=lambda path: path.parts)]
 
     def read_bytes(self) -> bytes:
         with file_errors(self.local):
@@ -86,13 +90,15 @@ class LocalPath(Location):
 
 class LocalFile(File):
     def open(self, buffered: bool = True) -> BinaryIO:
-        with contextlib.ExitStack() as stack:
-            try:
-                file = stack.enter_context(open(self.address, "rb", -1 if buffered else 0))
-            except OSError as error:
-                raise self._failure(error) from error
+        try:
+            file = open(self.address, "rb", -1 if buffered else 0)  # noqa: SIM115
+        except OSError as error:
+            raise self._failure(error) from error
+        try:
             self._check(file)
-            stack.pop_all()
+        except BaseException:
+            file.close()
+            raise
         return file
 
     def read_apart(self, ranges: list[Range]) -> list[bytes]:
@@ -106,6 +112,14 @@ class LocalFile(File):
                 raise self._failure(error) from error
             self._check(file)
         return contents
+
+    def mapped(self) -> memoryview | None:
+        """Its bytes, which are unmapped with their last view. None if it is empty, or cannot be mapped."""
+        with self.open(buffered=False) as file, contextlib.suppress(OSError, ValueError):
+            if self.size <= _QUICKER_TO_READ:
+                return memoryview(file.read()) or None
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return None
 
     def _check(self, file: BinaryIO) -> None:
         status = os.fstat(file.fileno())

@@ -97,13 +97,19 @@ class File(abc.ABC):
         return f"{self.location.name}:{self.size}:{self.version}"
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        return self.read_ranges([(start, self.size if stop is None else stop)])[0]
+        start, stop = int(start), self.size if stop is None else min(int(stop), self.size)
+        return self.read_apart([(start, stop)])[0] if start < stop else b""
 
     def read_ranges(self, ranges: Sequence[Range], gap: int = 0) -> list[bytes]:
         """The bytes of each `(start, stop)`, cut at the end of the file. Those of a URL are fetched together.
 
         Ranges that overlap, or lie at most `gap` bytes apart, are read as one.
         """
+        views = self.view_ranges(ranges, gap)
+        return [view.obj if len(view) == len(view.obj) else bytes(view) for view in views]  # type: ignore[arg-type, misc]
+
+    def view_ranges(self, ranges: Sequence[Range], gap: int = 0) -> list[memoryview]:
+        """Like `read_ranges`, without copying each range out of what was read."""
         ranges = [(int(start), min(int(stop), self.size)) for start, stop in ranges]
         merged: list[Range] = []
         for start, stop in sorted(each for each in ranges if each[0] < each[1]):
@@ -113,11 +119,11 @@ class File(abc.ABC):
                 merged.append((start, stop))
         starts, contents = [start for start, _ in merged], self.read_apart(merged) if merged else []
 
-        def cut(start: int, stop: int) -> bytes:
+        def cut(start: int, stop: int) -> memoryview:
             at = bisect.bisect_right(starts, start) - 1
-            return contents[at][start - starts[at] : stop - starts[at]]
+            return memoryview(contents[at])[start - starts[at] : stop - starts[at]]
 
-        return [cut(start, stop) if start < stop else b"" for start, stop in ranges]
+        return [cut(start, stop) if start < stop else memoryview(b"") for start, stop in ranges]
 
     @abc.abstractmethod
     def open(self, buffered: bool = True) -> BinaryIO:

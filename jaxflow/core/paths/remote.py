@@ -29,9 +29,9 @@ from jaxflow.core.locks import locked
 from jaxflow.core.paths.fetching import pieces_of
 from jaxflow.core.paths.location import File, Location, Range, RangeReader
 from jaxflow.core.paths.parallel import in_parallel
+from jaxflow.core.paths.ranges import FileSystem, fetch_range
 from jaxflow.core.paths.retrying import passing_cause, retried
 
-FileSystem: TypeAlias = Any  # one of fsspec's
 Details: TypeAlias = Mapping[str, Any]  # what a file system tells of a file
 
 _REQUEST_BYTES = 1 << 23
@@ -274,22 +274,23 @@ class RemoteFile(File):
             [(first, min(first + _REQUEST_BYTES, stop)) for first in range(start, stop, _REQUEST_BYTES)]
             for start, stop in ranges
         ]
-        parts = in_parallel(self._fetch, itertools.chain(*requests), 16)
-        contents = [b"".join(itertools.islice(parts, len(each))) for each in requests]
-        self._check()  # Only afterwards can it tell that every byte was of this version.
-        return contents
+        replies = list(in_parallel(self._fetch, itertools.chain(*requests), 16))
+        if not all(version and version == self.version for _, version in replies):
+            self._check()  # Only afterwards can it tell that every byte was of this version.
+        parts = (data for data, _ in replies)
+        return [b"".join(itertools.islice(parts, len(each))) for each in requests]
 
-    def _fetch(self, wanted: Range) -> bytes:
+    def _fetch(self, wanted: Range) -> tuple[bytes, str]:
         start, stop = wanted
 
-        def request() -> bytes:
-            data = self.location.store.outer.cat_file(self.location.path, start=start, end=stop)
+        def request() -> tuple[bytes, str]:
+            data, version = fetch_range(self.location.store.outer, self.location.path, start, stop)
             if len(data) == self.size:  # Some web servers know nothing of ranges.
-                return data[start:stop]
+                return data[start:stop], version
             if len(data) != stop - start:
                 self._check()
                 raise ConnectionError(f"{len(data):,} bytes came for a request of {stop - start:,}")
-            return data
+            return data, version
 
         try:
             return retried(request, self)

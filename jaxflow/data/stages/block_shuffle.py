@@ -86,11 +86,19 @@ class BlockShuffle(Shuffle):
         return min(self.buffer_size // self.lanes, self.extent.length)
 
     @cached_property
+    def _lane_starts(self) -> np.ndarray:
+        return self._lane_start(HostEngine(), np.arange(self.lanes + 1))
+
+    @cached_property
     def _window_sizes(self) -> list[int]:
-        lengths = np.diff(self._lane_start(HostEngine(), np.arange(self.lanes + 1)))
+        lengths = np.diff(self._lane_starts)
         return sorted({*np.minimum(lengths, self._window).tolist(), *(lengths % self._window).tolist()} - {0})
 
     def _windows(self, engine: Engine, positions: Array) -> _Windows:
+        if self.lanes == 1:
+            starts = positions // self._window * self._window
+            sizes = engine.xp.minimum(self.extent.length - starts, self._window)
+            return _Windows(0 * positions, starts, sizes, positions - starts)
         run = self.batch_size // self.lanes
         lanes, along = positions // run % self.lanes, positions // self.batch_size * run + positions % run
         offsets = along % self._window
@@ -122,7 +130,7 @@ class BlockShuffle(Shuffle):
         if self.block_size is not None:
             return self._line(engine, own).rows_at(places)
         rows = np.empty_like(places)  # Only host data has blocks of its own.
-        for one, here in _passes(own, places.shape):
+        for one, here in _passes(own):
             rows[here] = self._line(engine, one).rows_at(places[here])
         return rows
 
@@ -168,26 +176,27 @@ class LoadingBlockShuffle(BlockShuffle):
     def _announced(self, engine: HostEngine, addresses: Address) -> Address:
         """The input's addresses, once the reader knows where in each lane they lie."""
         inner, positions, keys = addresses
-        for own, here in _passes(keys, positions.shape) if engine.blocks else ():
+        for own, here in _passes(keys) if engine.blocks else ():
             windows = self._windows(engine, positions[here])
-            for lane in np.unique(windows.lanes).tolist():
-                self._follow(
-                    engine, own, lane, _Windows._make(each[windows.lanes == lane] for each in windows)
-                )
+            for lane in np.flatnonzero(np.bincount(windows.lanes)).tolist():
+                in_lane = windows.lanes == lane if self.lanes > 1 else slice(None)
+                self._follow(engine, own, lane, _Windows._make(each[in_lane] for each in windows))
         return inner
 
     def _follow(self, engine: HostEngine, own: Key, lane: int, windows: _Windows) -> None:
         low, high = int(windows.starts.min()), int((windows.starts + windows.sizes).max())
         if engine.blocks is None or high - low > 2 * self._window + 4 * len(windows.starts):
             return  # A later stage scatters the positions, so most of what lies between is not wanted.
-        line, (start, end) = self._line(engine, own), self._lane_start(engine, np.array([lane, lane + 1]))
+        line, (start, end) = self._line(engine, own), self._lane_starts[lane : lane + 2].tolist()
         slots_to_a_window = -(-self._window * line.count // self.extent.length)
         step = -(-slots_to_a_window // _STEPS_TO_A_WINDOW)
 
         def stored(number: int) -> StoredRows:
-            slots = np.minimum([number * step, (number + 1) * step], line.count)
-            places = np.arange(*np.clip(line.start_of(slots), start, end))
-            return self._stored.rows(np.sort(line.rows_at(places)))
+            slots = np.array([min(each * step, line.count) for each in (number, number + 1)])
+            first, stop = (min(max(place, start), end) for place in line.start_of(slots).tolist())
+            if step == 1 and first < stop:  # One block's rows are a run.
+                return self._stored.rows(line.rows_at(np.array([first])) + np.arange(stop - first))
+            return self._stored.rows(np.sort(line.rows_at(np.arange(first, stop))))
 
         first, last, final = (line.slot_at(np.array([low, high - 1, end - 1])) // step).tolist()
         depth = max([slots_to_a_window // step + 1, *(column.most_loads for column in self._stored.columns)])
@@ -198,10 +207,13 @@ class LoadingBlockShuffle(BlockShuffle):
         )
 
 
-def _passes(key: Key, shape: tuple[int, ...]) -> Iterator[tuple[Key, np.ndarray]]:
+def _passes(key: Key) -> Iterator[tuple[Key, np.ndarray | slice]]:
     """Each distinct key, of one or of one for each position, and which positions have it."""
-    high, low = (np.broadcast_to(half, shape) for half in key)
-    left = np.ones(shape, bool)
+    high, low = np.broadcast_arrays(*key)
+    if high.size and (high == high.flat[0]).all() and (low == low.flat[0]).all():
+        yield (high.flat[0], low.flat[0]), slice(None)
+        return
+    left = np.ones(high.shape, bool)
     while left.any():
         one = high.flat[left.argmax()], low.flat[left.argmax()]
         here = (high == one[0]) & (low == one[1])

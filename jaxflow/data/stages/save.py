@@ -178,7 +178,7 @@ class _Saving:
 
     @cached_property
     def _fields(self) -> tuple[Field, ...]:
-        return fields_of(self.stage.spec, self._is_guessed)
+        return fields_of(self._units.stage.spec, self._is_guessed)
 
     def _unfinished(self, markers: Markers) -> list[int]:
         return [unit for unit in self._units.numbers if not markers.get(unit) or markers[unit][-1].state]
@@ -190,7 +190,8 @@ class _Saving:
         return not self._unfinished(markers)
 
     def _manifest(self, plan: Plan, markers: Sequence[Marker]) -> Manifest:
-        shards, specs = [each.shard for each in markers if each.shard], jax.tree.leaves(self.stage.spec)
+        shards = [each.shard for each in markers if each.shard]
+        specs = jax.tree.leaves(self._units.stage.spec)
         for number, spec in enumerate(
             specs if shards and self._is_guessed else ()
         ):  # Now every row has been seen.
