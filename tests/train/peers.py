@@ -82,7 +82,26 @@ def agreeing(folder):
         loaded.predict(X + is_last())
     except jf.DataError as error:
         report("predicted inputs", str(error))
+    fine_tuning(folder, trainer, loaded, data)
     failing(folder)
+
+
+def fine_tuning(folder, trainer, split, data):
+    split.save_weights(folder / "weights", max_shard_bytes=16)
+    model = jax.tree.map(lambda x: 0 * x, split).load_weights(folder / "weights").train_only("b")
+    report("reloaded", model.predict(X).tolist())
+    checkpoint = jf.Checkpoint(folder / "tuned")
+    run = trainer.fit(model, data, checkpoint=checkpoint, verbose=0)
+    report("tuned", run.model.predict(X).tolist())
+    other = jax.tree.map(lambda x: 2 * x, model)
+    for name, case in {
+        "another base": lambda: trainer.fit(other, data, checkpoint=checkpoint, verbose=0),
+        "unwritable": lambda: split.save_weights(folder / "model.jf" / "inside"),
+    }.items():
+        try:
+            case()
+        except jf.Error as error:
+            report(name, str(error))
 
 
 def torn():

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import jaxflow as jf
-from tests.train.cases import assert_close, blobs
+from tests.train.cases import assert_close, blobs, linear_model
 
 pytestmark = pytest.mark.slow
 
@@ -165,6 +165,15 @@ def test_weights_that_span_processes_predict_save_and_load(three):
         assert_close(found_by_all(processes, name), alone)
     assert found_by_all(processes, "shards") == [[4, 1]] * 3
     assert_close(jf.load(folder / "model.jf")(blobs(24)[0]).tolist(), alone)
+
+
+def test_plain_weights_and_a_frozen_base_span_processes_and_open_on_one(three):
+    folder, processes = three
+    assert found_by_all(processes, "reloaded") == found_by_all(processes, "loaded")
+    tuned = jf.Checkpoint(folder / "tuned").load(linear_model().load_weights(folder / "weights"))
+    assert_close(tuned(blobs(24)[0]).tolist(), found_by_all(processes, "tuned"))
+    assert "another base" in found_by_all(processes, "another base")
+    assert "model.jf" in found_by_all(processes, "unwritable")
 
 
 def test_a_bad_record_ends_three_processes(three):
