@@ -112,13 +112,15 @@ def main():
 
     train, test = (part.map(enlarge) for part in jf.datasets.digits())
     trainer = jf.Trainer(
-        optax.adam(3e-3),
+        optax.adam(1e-3),
         optax.softmax_cross_entropy_with_integer_labels,
         metrics={"accuracy": jf.metrics.Accuracy()},
     )
-    model = pretrained(classes=10).train_only("fc.*" if args.quick else "*")
-    run = trainer.fit(model, train, batch_size=32, steps=4 if args.quick else 220)
-    print(trainer.evaluate(run.model, test.take(32) if args.quick else test, batch_size=32))
+    patterns = ["fc.*"] if args.quick else ["layer4.*", "fc.*"]
+    model = pretrained(classes=10).train_only(*patterns)
+    run = trainer.fit(model, train, batch_size=32, steps=2 if args.quick else 90)
+    if not args.quick:
+        trainer.evaluate(run.model, test, batch_size=32)
     run.model.save_weights("digits-resnet18.safetensors")
 
 

@@ -15,6 +15,6 @@ def require_weights(repository):
     """Download them into the usual cache, or skip the test."""
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download(repository, "model.safetensors")
+        return hub.hf_hub_download(repository, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the weights of {repository} cannot be had: {error}")

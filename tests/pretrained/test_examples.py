@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 REFERENCES = load_file(make_references.PATH)
 
 
-def test_resnet_matches_timm_in_both_modes_and_takes_a_new_head():
+def test_resnet_matches_timm_in_both_modes():
     require_weights(resnet.REPOSITORY)
     model, images = resnet.pretrained(), make_references.images()
     logits, trained = jax.jit(lambda model, x: model.apply(x, key=jax.random.key(0), training=True))(
@@ -29,9 +29,6 @@ def test_resnet_matches_timm_in_both_modes_and_takes_a_new_head():
     for name, expected in REFERENCES.items():
         if name.startswith("resnet."):
             np.testing.assert_allclose(found[name.removeprefix("resnet.")], expected, rtol=0, atol=1e-4)
-    headed = resnet.pretrained(classes=10).params
-    assert headed["fc.weight"].shape == (10, 512)
-    np.testing.assert_array_equal(headed["conv1.weight"], model.params["conv1.weight"])
 
 
 def test_gpt2_on_one_packed_row_matches_transformers_on_each_text():
@@ -53,14 +50,15 @@ def test_the_gpt2_script_continues_as_transformers_does(monkeypatch, capsys):
     assert capsys.readouterr().out == "The best way to learn a language is to learn it\n"
 
 
-def test_the_resnet_script_trains_and_saves(tmp_path, monkeypatch):
+def test_the_resnet_script_trains_a_new_head(tmp_path, monkeypatch):
     require_weights(resnet.REPOSITORY)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["resnet.py", "--quick"])
     resnet.main()
-    saved, first = load_file("digits-resnet18.safetensors"), resnet.pretrained(classes=10)
-    assert np.isfinite(saved["fc.weight"]).all() and (saved["fc.weight"] != first.params["fc.weight"]).any()
-    assert (saved["bn1.running_mean"] != first.state["bn1.running_mean"]).any()
+    saved, first = load_file("digits-resnet18.safetensors"), load_file(require_weights(resnet.REPOSITORY))
+    assert saved["fc.weight"].shape == (10, 512) and saved["fc.bias"].any()
+    assert (saved["conv1.weight"] == first["conv1.weight"]).all()
+    assert (saved["bn1.running_mean"] != first["bn1.running_mean"]).any()
 
 
 def test_lora_learns_and_saves_little_more_than_its_adapter(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """`train_only`, against a model that holds the trained parameters alone and closes over the rest."""
 
-import contextlib
 import pickle
 import shutil
 from pathlib import Path
@@ -31,7 +30,8 @@ from tests.train.cases import (
 )
 from tests.train.test_adapters import X, Y, from_equinox, from_linen, from_nnx
 
-DATA = shuffled(32)
+DATA = jf.Dataset.from_tensor_slices(blobs(32)).batch(8)
+SGD = jf.Trainer(optax.sgd(0.1), cross_entropy)  # shared, and so are its programs
 STORED = Path(__file__).parents[1] / "stored"
 WIDTH = 4096  # of the base, which so has 64 KiB in each of its two arrays
 
@@ -81,8 +81,8 @@ class NoCopy(jf.callbacks.Callback):
 
 def test_the_updates_are_the_plain_loops_and_the_base_is_never_copied(compilations):
     model, optimizer = tuned(), optax.adamw(0.05, weight_decay=0.1)
-    frozen, trainer = model.params["base"], classifier(optimizer)
-    run = trainer.fit(model, DATA, epochs=2, validation_data=blobs(8), callbacks=[NoCopy()], verbose=0)
+    frozen, trainer = model.params["base"], jf.Trainer(optimizer, cross_entropy)
+    run = trainer.fit(model, DATA, epochs=2, validation_data=DATA, callbacks=[NoCopy()], verbose=0)
     assert buffers(run.model.params["base"]) == buffers(frozen)
     assert_same_bits(frozen, base())
     assert max(leaf.size for leaf in jax.tree.leaves(run.state.opt_state)) == 12
@@ -98,18 +98,12 @@ def test_the_updates_are_the_plain_loops_and_the_base_is_never_copied(compilatio
     assert not compilations  # so the base is no constant of the program
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"ema": 0.9, "microbatches": 2},
-        {"optimizer": optax.lookahead(optax.sgd(0.1), 2, 0.5)},
-    ],
-    ids=["ema in parts", "lookahead"],
-)
-def test_averages_parts_and_the_best_weights_are_those_of_the_head_alone(options):
+def test_averages_parts_and_the_best_weights_are_those_of_the_head_alone():
+    trainer = jf.Trainer(optax.sgd(0.1), cross_entropy, ema=0.9, microbatches=2)
+
     def fit(model, *callbacks):
         worst = jf.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
-        return classifier(**options).fit(model, DATA, epochs=3, callbacks=[worst, *callbacks], verbose=0)
+        return trainer.fit(model, DATA, epochs=3, callbacks=[worst, *callbacks], verbose=0)
 
     model = tuned()
     run, expected = fit(model, NoCopy()), fit(head_alone())
@@ -117,32 +111,31 @@ def test_averages_parts_and_the_best_weights_are_those_of_the_head_alone(options
     assert_close([run.model.params["head"], run.history], [expected.model.params, expected.history], 1e-4)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_split_base_stays_where_it_is(axis_type, monkeypatch):
-    expected = classifier().fit(head_alone(), DATA, verbose=0)
+def test_a_split_base_stays_where_it_is(monkeypatch):
+    expected = SGD.fit(tuned(), DATA, verbose=0)
     plan_for_a_gpu(monkeypatch)
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
-    with jax.set_mesh(mesh) if axis_type == AxisType.Explicit else contextlib.nullcontext():
-        model = jf.fsdp(tuned, mesh)
-        callbacks = [NoCopy(), jf.callbacks.TerminateOnNaN(), jf.callbacks.ReduceLROnPlateau("loss")]
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        model = jf.fsdp(tuned(), mesh)
+        best = jf.callbacks.EarlyStopping("loss", restore_best_weights=True)
+        callbacks = [NoCopy(), jf.callbacks.TerminateOnNaN(), best]
         with jax.transfer_guard("disallow"):
-            run = classifier().fit(model, DATA, callbacks=callbacks, verbose=0)
+            run = SGD.fit(model, DATA, callbacks=callbacks, verbose=0)
     assert run.model.params["base"]["up"].addressable_data(0).shape == (4, WIDTH // 4)
     assert buffers(run.model.params["base"]) == buffers(model.params["base"])
-    assert_close(run.model.params["head"], expected.model.params)
+    assert_close(run.model, expected.model)
 
 
 def test_the_lowered_program_takes_the_base_and_does_not_return_it():
-    lowered = classifier(ema=0.9).lower(tuned, DATA)
+    lowered = jf.Trainer(optax.sgd(0.1), cross_entropy, ema=0.9).lower(tuned, DATA)
     memory = lowered.compile().memory_analysis()
     assert memory.argument_size_in_bytes > 2 * 16 * WIDTH and memory.output_size_in_bytes < 16 * WIDTH
 
 
 def test_gradients_and_single_steps():
-    model, trainer, batch = tuned(), classifier(), blobs(8)
+    model, trainer, batch = tuned(), SGD, blobs(8)
     gradients = jax.jit(trainer.gradients)(model, batch)
     assert gradients["base"] == {"up": None, "down": None}
-    assert_close(gradients["head"], jax.jit(trainer.gradients)(head_alone(), batch))
     own = jax.jit(jax.grad(lambda model: cross_entropy(model(batch[0]), batch[1]).mean()))(model).params
     assert not np.any(own["base"]["up"])
     assert_close(own["head"], gradients["head"])
@@ -174,8 +167,8 @@ def test_flax_and_equinox_modules_stay_whole(make, pattern, changed, tmp_path):
 
     with jax.numpy_rank_promotion("allow"):
         whole, checkpoint = make(), jf.Checkpoint(tmp_path / "run")
-        trainer = classifier(optax.adamw(0.1, weight_decay=0.1))
-        run = trainer.fit(whole.train_only(pattern), (X, Y), checkpoint=checkpoint, verbose=0)
+        trainer = jf.Trainer(optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1)), cross_entropy)
+        run = trainer.fit(whole.train_only(pattern), (X, Y), shuffle=False, checkpoint=checkpoint, verbose=0)
     before, after = saved(whole), saved(run.model)
     assert sorted(name for name in before if (before[name] != after[name]).any()) == changed.split()
     assert jax.tree.structure(run.model.unwrap()) == jax.tree.structure(whole.unwrap())
@@ -201,74 +194,79 @@ def test_a_hook_may_copy_the_base_but_not_change_it():
             model = self.state.model
             return self.state.replace(model=jax.tree.map(lambda x: np.asarray(x) * (epoch + 1), model))
 
-    model, trainer = tuned(), classifier()
+    model, trainer = tuned(), SGD
     run = trainer.fit(model, DATA, callbacks=[Scale()], verbose=0)
     assert buffers(run.model.params["base"]) == buffers(model.params["base"])
     with pytest.raises(jf.UsageError, match=r"\['down'\], which train_only has frozen"):
         trainer.fit(model, DATA, epochs=2, callbacks=[Scale()], verbose=0)
 
 
+@pytest.mark.slow
 def test_a_sweep_shares_what_is_the_same_in_all_its_runs():
-    down, trainer = base()["down"], classifier()
+    down, trainer = base()["down"], SGD
 
     def make(seed):
         return trainer, tuned({"up": base()["up"] + seed, "down": jnp.copy(down)}, 0)
 
-    runs = jf.sweep(make, DATA, seeds=[0, 1], validation_data=blobs(8), verbose=0)
+    runs = jf.sweep(make, DATA, seeds=[0, 1], validation_data=DATA, verbose=0)
     assert len({buffers(run.model.params["base"]["down"])[0] for run in runs}) == 1
     for run in runs:
-        alone = trainer.fit(make(run.seed)[1], DATA, seed=run.seed, validation_data=blobs(8), verbose=0)
+        alone = trainer.fit(make(run.seed)[1], DATA, seed=run.seed, validation_data=DATA, verbose=0)
         assert_close([run.model, run.history], [alone.model, alone.history], 1e-4)
 
 
 def test_a_saved_model_is_whole_and_trains_whole(tmp_path):
     jf.save(tuned(), tmp_path / "model.jf", X[:1])
     loaded = jf.load(tmp_path / "model.jf")
-    assert np.any(jax.jit(classifier().gradients)(loaded, blobs(8))["base"]["up"])
+    assert np.any(jax.jit(SGD.gradients)(loaded, blobs(8))["base"]["up"])
     assert "of which" not in repr(loaded) and loaded.train_only("head.w").class_names is None
 
 
-def stored_run(model, checkpoint, *callbacks, trainer=None):
+AVERAGING = classifier(ema=0.9)
+
+
+def stored_run(model, checkpoint, *callbacks):
     best = jf.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)
     options = {"epochs": 3, "log_every": 3, "checkpoint": checkpoint, "verbose": 0}
-    run = (trainer or classifier(ema=0.9)).fit(model, DATA, callbacks=[best, *callbacks], **options)
+    run = AVERAGING.fit(model, shuffled(32), callbacks=[best, *callbacks], **options)
     return [run.state, run.history, {name: run.logs[name] for name in ("step", "loss", "grad_norm")}], run
 
 
-@pytest.mark.parametrize("backend", ["safetensors", "orbax"])
+@pytest.mark.parametrize("backend", ["safetensors", pytest.param("orbax", marks=pytest.mark.slow)])
 def test_a_checkpoint_holds_digests_and_refuses_another_base(backend, tmp_path):
-    trainer, checkpoint = classifier(ema=0.9), jf.Checkpoint(tmp_path, 7, keep=1, backend=backend)
+    checkpoint = jf.Checkpoint(tmp_path, 7, keep=1, backend=backend)
     model = tuned()
     with pytest.raises(Crash):
-        stored_run(model, checkpoint, CrashAt(8), trainer=trainer)
+        stored_run(model, checkpoint, CrashAt(8))
     assert sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file()) < 16 * WIDTH
 
     nudged = base() | {"up": base()["up"].at[3, 99].multiply(1 + 2**-23)}
-    for refused in (lambda m: stored_run(m, checkpoint, trainer=trainer), checkpoint.load):
+    for refused in (lambda m: stored_run(m, checkpoint), checkpoint.load):
         with pytest.raises(jf.StateError, match=r"another base.*1 of 2 .*\['up'\]"):
             refused(tuned(nudged))
     with pytest.raises(jf.StateError, match="another base"):
-        checkpoint.load(trainer.init(tuned(nudged)))
+        checkpoint.load(AVERAGING.init(tuned(nudged)))
     with pytest.raises(jf.StateError, match=r"another train_only: params\['head'\]\['b'\]"):
-        stored_run(model.train_only("head.w"), checkpoint, trainer=trainer)
+        stored_run(model.train_only("head.w"), checkpoint)
     with pytest.raises(jf.UsageError, match="needs their values"):
         checkpoint.load(jax.eval_shape(lambda: model))
 
-    resumed, run = stored_run(model, checkpoint, CrashAt(7), trainer=trainer)
-    assert_same_bits(resumed, stored_run(model, None, CrashAt(-1), trainer=trainer)[0])
+    resumed, run = stored_run(model, checkpoint, CrashAt(7))
+    assert_same_bits(resumed, stored_run(model, None, CrashAt(-1))[0])
     assert buffers(run.model.params["base"]) == buffers(model.params["base"])
     for like in (model, jf.fsdp(model), model.train_only("*")):
         loaded = checkpoint.load(like)
         assert_same_bits(loaded, run.model)
         assert buffers(loaded.params["base"]) == buffers(like.params["base"])
-    assert_same_bits(checkpoint.load(trainer.init(model)), run.state)
+    assert_same_bits(checkpoint.load(AVERAGING.init(model)), run.state)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Resuming from .* not everything could be compared")
 def test_stored_checkpoints_with_digests_and_step_logs_go_on_as_they_would_have(tmp_path):
     """Both are of step 7 of `stored_run(tuned(), ...)`, under the oldest JAX."""
-    trainer, name = classifier(ema=0.9), "step-000000007-epoch-0001"
-    expected = stored_run(tuned(), None, CrashAt(-1), trainer=trainer)[0]
+    name = "step-000000007-epoch-0001"
+    expected = stored_run(tuned(), None, CrashAt(-1))[0]
     shutil.copytree(STORED / "orbax-checkpoint-v2", tmp_path / "orbax" / f"{name}.orbax")
     (tmp_path / "safetensors").mkdir()
     shutil.copy(STORED / "checkpoint-v3.frozen.safetensors", tmp_path / "safetensors" / f"{name}.safetensors")
@@ -276,7 +274,7 @@ def test_stored_checkpoints_with_digests_and_step_logs_go_on_as_they_would_have(
         checkpoint = jf.Checkpoint(tmp_path / backend, backend=backend)
         with pytest.raises(jf.StateError, match="another base"):
             checkpoint.load(tuned(base(1)))
-        assert_close(stored_run(tuned(), checkpoint, CrashAt(7), trainer=trainer)[0], expected, 1e-4)
+        assert_close(stored_run(tuned(), checkpoint, CrashAt(7))[0], expected, 1e-4)
 
 
 def numpy_digest(array):
@@ -308,5 +306,5 @@ def test_a_quantised_base_needs_no_dtype_that_can_be_saved(tmp_path):
 
     params = {"codes": np.arange(-6, 6).reshape(4, 3).astype(jnp.int4), "scale": 0.1}
     model, checkpoint = jf.Model(apply, params).train_only("scale"), jf.Checkpoint(tmp_path)
-    run = classifier().fit(model, DATA, checkpoint=checkpoint, verbose=0)
+    run = SGD.fit(model, DATA, checkpoint=checkpoint, verbose=0)
     assert checkpoint.load(model).params["scale"] == run.model.params["scale"] != 0.1

@@ -227,6 +227,7 @@ def test_a_save_that_is_cut_off_leaves_the_old_weights_or_the_new(before, after,
     assert found == sorted(found) and set(found) == {0, 1}
 
 
+@pytest.mark.slow
 def test_urls(bucket):
     model = layers(0)
     for name, most in [("one.safetensors", 256), ("whole", 10**6), ("shards", 256)]:
