@@ -135,7 +135,7 @@ class Function:
         trainable: str | Sequence[str] = "*",
         feeds: Mapping[str, Any] | None = None,
     ) -> Model:
-        """A `Model` for `Trainer`, from the tensor `input` to the tensor `output`.
+        """Make a `Model` for `Trainer` from the part of the function between the tensors `input` and `output`.
 
         By default it takes the function's input (several as a tuple or a dict) and returns what a call
         does. Its parameters are the weights that match a `trainable` pattern, such as `"logits/*"`, and

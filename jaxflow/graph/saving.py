@@ -79,7 +79,7 @@ def save(
 def load(
     path: PathLike | Location, *, weights_only: bool = False, storage_options: StorageOptions = None
 ) -> Any:
-    """The `Model` or `Function` in a file of `save`, with `class_names`, `preprocessing` and `metadata`.
+    """Load a `Model` or `Function` that `jf.save` wrote, with its `class_names`, `preprocessing` and `metadata`.
 
     Loading runs nothing. With `weights_only`, the result is a dict of those three and the `params` and
     `state` as NumPy arrays, which works even where this version of JAX cannot run the program.

@@ -18,7 +18,9 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Discretization(Layer):
-    """Bin `i` holds `bin_boundaries[i - 1] <= x < bin_boundaries[i]`, and the last holds NaN. Traceable.
+    """Turns numbers into the indices of bins. It works in `map` and under `jit`.
+
+    Bin `i` holds `bin_boundaries[i - 1] <= x < bin_boundaries[i]`, and the last also holds NaN.
 
     Give `bin_boundaries`, or give `num_bins` and `adapt`, which pools all columns and finds quantiles
     whose ranks are off by at most `epsilon` of the data. `output_mode` is "int", "one_hot",

@@ -14,9 +14,9 @@ from jaxflow.preprocessing.reading import Piece, blocks
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Normalization(Layer):
-    """`(x - mean) / max(sqrt(variance), 1e-7)`, on one element or a batch. Traceable.
+    """Scales numbers to mean 0 and variance 1. It takes one element or a batch, in `map` and under `jit` too.
 
-    A constant column is only shifted, as in scikit-learn.
+    The result is `(x - mean) / max(sqrt(variance), 1e-7)`. A constant column is only shifted, as in scikit-learn.
     `axis` names the axes that have statistics of their own, and `None` pools everything. Give `mean`
     and `variance`, or `adapt`; either way they can be read back. `invert=True` undoes the scaling.
 

@@ -55,6 +55,6 @@ def _tokens(text: bytes) -> np.ndarray:
 
 
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
-    """The transform that its `save` method wrote. It can go on adapting. No code is run from the file."""
+    """Load a transform that its `save` method wrote. It can be adapted further. No code is run from the file."""
     stored = load_arrays(locate(path, storage_options), KIND, VERSION)
     return from_stored(stored.info, stored.arrays, path)

@@ -38,7 +38,7 @@ _TARGET = {
 
 
 def absent_gpus(count: int = 1) -> list[jax.Device]:
-    """`count` H100s that XLA can compile for on a machine that has none. Nothing can run or be put on them.
+    """Return `count` stand-ins for H100 GPUs, to compile for on a machine that has none. Nothing can run on them.
 
     Make a mesh of them for `Trainer.lower`, or for shardings of your own. It needs Linux and JAX's CUDA
     plugin (`pip install "jax[cuda13]==0.11.2"`), but no driver. JAX's own devices stay as they are.

@@ -47,7 +47,7 @@ _END = object()
 
 
 def check_dataset(dataset: "jf.Dataset | jf.Source", expected: Iterable[Element] | None = None) -> None:
-    """Raise `AssertionError` unless every way of reading `dataset` agrees, and every resume is exact.
+    """Test a pipeline: raise `AssertionError` unless all ways of reading it agree, and it resumes exactly.
 
     `dataset` may also be a `Source`. Its length and `element_spec` must be true. Floats may differ by rounding,
     and NaN equals NaN. Long or endless data is checked on its first elements and at a spread of positions.

@@ -59,10 +59,13 @@ class ReadOnlyHost:
 
 
 class Callback:
-    """Override the hooks you need. An `on_train_*` or `on_epoch_*` hook may return a changed state.
+    """The base class for code that runs during `fit`, `evaluate`, `predict` or `loop`. Override the hooks you need.
 
-    Set `self.stop_training = True` to end the run. Epochs and batches count from 0. A batch hook gets
-    the logs of that step alone, and makes the run wait for each step; an epoch hook waits once an epoch.
+    An `on_train_*` or `on_epoch_*` hook may return a changed state. Set `self.stop_training = True` to end the
+    run. Epochs and batches count from 0.
+
+    A batch hook gets the logs of that step alone, and makes the run wait for each step, so prefer `on_logs` for
+    logging. An epoch hook waits once an epoch.
 
     >>> class HalveRate(jf.callbacks.Callback):
     ...     def on_epoch_end(self, epoch, logs):
@@ -92,7 +95,7 @@ class Callback:
         return self._attached().step
 
     def get_state(self) -> PyTree:
-        """What a checkpoint must keep: JSON values and arrays, in dicts, lists and tuples."""
+        """Return what a checkpoint should save of this callback: JSON values and arrays, in dicts, lists and tuples."""
         return None
 
     def set_state(self, state: PyTree) -> None:

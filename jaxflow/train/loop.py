@@ -44,13 +44,17 @@ def loop(
     mesh: jax.sharding.Mesh | str | None = None,
     verbose: int | str = "auto",
 ) -> Run:
-    """Run `step(state, batch, key) -> (state, logs)` over `data`, compiled together with it.
+    """Train with a step of your own, and keep the epochs, callbacks, checkpoints and devices of `fit`.
 
-    `state` is any pytree of arrays, and stays usable. `key` is fresh for each seed, pass and step.
-    `logs` is a dict of numbers, each the mean over a batch, or of arrays with a row for each example,
-    or `jf.Weighted`; the history has their means over examples. `validate(state)` is called after each epoch,
-    and the dict it returns is logged with the prefix `val_`; a dict within it is a named set. The other
-    arguments are those of `Trainer.fit`.
+    `step(state, batch, key)` returns `(state, logs)`, and is compiled together with the data pipeline. `state`
+    is any pytree of arrays; the one that you pass stays usable. `key` is different for each seed, pass and
+    step.
+
+    `logs` is a dict. Each value is a mean over the batch, an array with a row for each example, or a
+    `jf.Weighted`. The history has their means over each epoch's examples.
+
+    `validate(state)` is called after each epoch. The dict that it returns is logged with the prefix `val_`, and
+    a dict within it is a named validation set. The other arguments are those of `Trainer.fit`.
 
     >>> def step(total, batch, key):
     ...     return total + batch.sum(), {"mean": batch.mean()}

@@ -33,9 +33,11 @@ class Trainer:
     """Trains and evaluates models. It holds the compiled programs, so a second `fit` compiles nothing.
 
     Args:
-        optimizer: An optax optimiser. The few that need a step of one's own are refused.
-        loss: `loss(outputs, targets)`, unreduced as optax's are, for batches `(x, y)` or
-            `(x, y, weight)`. For a model with several outputs, a dict or tuple of them, which are added.
+        optimizer: An optax optimiser. A few, such as `contrib.dpsgd`, need a step written for `jf.loop`, and
+            are refused.
+        loss: `loss(outputs, targets)`, which returns a value for each example as optax's losses do. Batches
+            are `(x, y)` or `(x, y, weight)`. For a model with several outputs, give a dict or tuple of
+            losses, which are added.
         metrics: A dict of `jf.metrics`, or of anything with `init`, `update` and `result`.
         objective: In place of `loss`, for any batch:
             `objective(model, batch, *, key, step, training) -> (loss, model, logs)`. The loss and each log
@@ -44,8 +46,8 @@ class Trainer:
             validation then uses. It may be a schedule: a function of the number of updates made so far.
         check_labels: Whether a label outside the classes is an error. Give False if the loss masks such
             labels itself; the metrics of classes then skip them.
-        microbatches: Take each batch in so many parts, one after another, to save memory. Row `i` goes to
-            part `i % microbatches`. There is still one update, and it is the whole batch's.
+        microbatches: Accumulate gradients over this many parts of each batch, to save memory. Row `i` goes to
+            part `i % microbatches`. There is still one update, the same as for the whole batch.
 
     >>> model = jf.Model(lambda w, x: w * x, jnp.float32(0))
     >>> trainer = jf.Trainer(optax.sgd(0.1), optax.squared_error)
@@ -92,23 +94,26 @@ class Trainer:
         mesh: jax.sharding.Mesh | str | None = None,
         verbose: int | str = "auto",
     ) -> Run:
-        """Train, and return a run with `.model`, `.state`, `.history` and `.logs`. `model` is unchanged.
+        """Train a model, and return a run with `.model`, `.state`, `.history` and `.logs`. `model` is unchanged.
 
         Args:
             model: A model, or an earlier run's `state` to carry on from.
             data: A dataset of batches, read as it is, or a tuple of arrays.
-            epochs: The total, counting those that a state or checkpoint has finished. 1 by default.
+            epochs: How many passes to make in all, counting those that a state or checkpoint has finished.
+                1 by default.
             steps: In place of `epochs`, the total number of steps, over as many passes as that takes.
-            batch_size: Batch `data` first; 32 for arrays. It is the size over all devices.
+            batch_size: Batch `data` to this size, which is the total over all devices. For arrays it is 32 by
+                default. Leave it out for a dataset that is already batched.
             shuffle: Whether to shuffle before that batching.
-            seed: Pass `e` reads `data.iterate(seed, epoch=e)`. The state's, else 0, by default.
+            seed: Decides the data's order, augmentation and dropout: pass `e` reads
+                `data.iterate(seed, epoch=e)`. By default it is the state's seed, or 0.
             steps_per_epoch: End an epoch after so many steps; the next carries on where it ended.
-            initial_epoch: The number of the first epoch. The state's, else 0, by default.
+            initial_epoch: The number of the first epoch. By default it is the state's count of epochs, or 0.
             validation_data: Evaluated after each epoch, and logged with the prefix `val_`. A dict of
                 datasets is several sets, and `{"web": ...}` is logged with `val_web_`.
-            validate_every: Make an epoch, for the history and callbacks, of each so many steps and of the
-                last few. It changes no batch, and `epochs` still counts passes.
-            validation_steps: Evaluate only its first so many batches.
+            validate_every: Validate after every so many steps, and after the last. Each such stretch is then
+                an epoch for the history and callbacks. It changes no batch, and `epochs` still counts passes.
+            validation_steps: Validate on only this many batches.
             allow_overlap: Skip the check that refuses validation data whose rows may be trained on.
             log_every: Every so many steps, give the figures since the last time to each callback's `on_logs`,
                 and keep them in `run.logs`. The device does not wait for it.
@@ -146,10 +151,10 @@ class Trainer:
         mesh: jax.sharding.Mesh | str | None = None,
         verbose: int | str = "auto",
     ) -> Logs:
-        """The loss and metrics over `data`, or its first `steps` batches, as exact means over examples.
+        """Score a model: return a dict of the loss and metrics, as exact means over the examples of `data`.
 
-        The values are floats, or NumPy arrays for metrics such as the confusion matrix. The other
-        arguments are those of `fit`; nothing is shuffled.
+        The values are floats, or NumPy arrays for metrics such as the confusion matrix. `steps` limits the
+        number of batches. The other arguments are those of `fit`, but nothing is shuffled.
         """
         inputs = test_inputs(model, seed)
         placement = Placement(mesh, inputs)
@@ -173,11 +178,12 @@ class Trainer:
         steps_per_execution: int | None = None,
         mesh: jax.sharding.Mesh | str | None = None,
     ) -> jax.stages.Lowered:
-        """The program that `fit` would run, as JAX's `Lowered`. No model is allocated, and no step is taken.
+        """Return the program that `fit` would run, as JAX's `Lowered`, such as to learn how much memory it needs.
 
-        The leaves of `model` may be `jax.ShapeDtypeStruct`s, with shardings or not, and a function that makes
-        the model is only traced. The mesh may be of `jf.testing.absent_gpus`. The other arguments are those of
-        `fit` that change the program. Where batches differ in shape, it is the program for the first.
+        No model is allocated, and no step is taken. The leaves of `model` may be `jax.ShapeDtypeStruct`s, with
+        or without shardings, or `model` may be a function that makes one, which is only traced. The mesh may be
+        made of `jf.testing.absent_gpus`. The other arguments are as in `fit`. If batches differ in shape, this
+        is the program for the first.
 
         >>> trainer = jf.Trainer(optax.adam(0.1), optax.squared_error)
         >>> x = np.zeros((64, 1000), np.float32)
@@ -199,13 +205,16 @@ class Trainer:
         )
 
     def init(self, model: Model, seed: Seed = 0) -> TrainState:
-        """The state before the first `step`. Each step's key comes from `seed` and the step's number."""
+        """Make the first state for a loop of your own, to give to `step`.
+
+        The PRNG key of each step comes from `seed` and the step's number.
+        """
         return self._steps.init(model, seed)
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Logs]:
-        """One update, the same as `fit` makes, and the loss and metrics of this batch.
+        """Train on one batch as `fit` would, and return `(state, logs)` with this batch's loss and metrics.
 
-        A label out of range raises; under `jit`, where nothing can, it makes the logged loss NaN.
+        A label out of range raises an error. Under `jit`, which cannot raise, it makes the logged loss NaN.
         """
         if not isinstance(state, TrainState):
             raise UsageError("step takes a state, not a model.\n    first call:  state = trainer.init(model)")
@@ -231,7 +240,10 @@ class Trainer:
         return found.params
 
     def test_step(self, model: Model | TrainState, batch: Batch, totals: Totals | None = None) -> Totals:
-        """`totals` with one more batch scored, in inference mode. Read them with `result`."""
+        """Score one batch in inference mode, and return `totals` with it added.
+
+        Start from None, or from `empty_totals`. `result` turns the totals into the loss and metrics.
+        """
         index = np.int32(0) if totals is None else totals.steps
         _, scores = self._steps.test((), to_device(batch, "The batch"), index, test_inputs(model))
         return add_scores(totals, scores, self._steps.metrics)

@@ -17,10 +17,10 @@ Row: TypeAlias = dict[str, Figure]
 
 
 class CSVLogger(Callback):
-    """Keep a table with a row for each epoch. With `append`, the rows already in the file stay.
+    """Write the history to a CSV file, with a row for each epoch. With `append`, the rows already there stay.
 
-    With `log_every`, there is also a `step` column, and a row with no `epoch` for each step log.
-    A resumed run replaces the file whole, so it has each row once.
+    With `log_every`, there is also a `step` column, and each step log gets a row with an empty `epoch`. A
+    resumed run rewrites the file, so no row appears twice.
     """
 
     _writes_files = True
@@ -109,8 +109,8 @@ def _as_text(cell: Figure) -> Figure:
 class TensorBoard(Callback):
     """Write scalars for TensorBoard to `log_dir/train` and `log_dir/validation`.
 
-    It writes each epoch's figures, and the step logs of `log_every`. A number for `update_freq` stands in for
-    `log_every` if the run has none, and otherwise keeps one step log in so many steps.
+    It writes each epoch's figures and, if `fit` has `log_every`, the step logs. With a number for
+    `update_freq`, it writes one step log in that many steps, whether or not the run has `log_every`.
     """
 
     _writes_files = True

@@ -37,7 +37,9 @@ CHANGES = ("data", "optimizer", "seed", "step")
 
 
 class Checkpoint:
-    """Given to `fit` or `loop`: saves at each epoch's end, and resumes from what is in `directory`.
+    """Where and when a run is saved. Give it to `fit` or `loop`, and run the script again to resume.
+
+    A checkpoint is saved at the end of each epoch, and on SIGTERM or Ctrl-C.
 
     Args:
         directory: The folder or URL of one run at a time. Every process of the run must see it.
@@ -82,7 +84,9 @@ class Checkpoint:
         self.allow_changes = frozenset(names)
 
     def load(self, model: PyTree, *, best: bool = False) -> PyTree:
-        """`model` with the newest saved values, or with those that `keep_best` kept, each placed as its own is.
+        """Return `model` with the values of the newest checkpoint, or with `best=True` of the best one.
+
+        Each array is placed on the devices as it is in `model`.
 
         From `fit`, a `Model` gets the weights (the averaged ones, with `ema`), and a `TrainState` everything.
         From `loop`, give a state like the one that it started from. Parameters that the run froze are not

@@ -1,4 +1,4 @@
-"""Metrics: pure accumulators of sums over examples, equal by value.
+"""Metrics to give to `Trainer`, or to use by themselves. They are immutable, and their methods are pure.
 
 >>> metric = jf.metrics.Accuracy()
 >>> state = metric.update(metric.init(), jnp.array([[2.0, 1.0], [0.0, 3.0]]), jnp.array([0, 0]))

@@ -16,7 +16,7 @@ from jaxflow.train.scoring.sums import ratio
 
 @dataclass(frozen=True, kw_only=True)
 class AUC(ClassMetric):
-    """The chance that a positive example outscores a negative one, for one score or two an example.
+    """The area under the ROC curve, for two classes. The outputs have one score for each example, or two.
 
     Logits `z` fall into `num_bins` bins of equal width in `z / (1 + |z|)`, and a pair within one bin
     counts as a tie. So the error is at most half the share of such pairs, which `error_bound` gives.

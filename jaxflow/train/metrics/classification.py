@@ -177,11 +177,12 @@ class F1Score(_PerClass):
 
 @dataclass(frozen=True)
 class MeanIoU(_PerClass):
-    """For each class, the pixels labelled and predicted as it over those labelled or predicted as it; then the mean.
+    """Mean intersection over union, for segmentation. It is scikit-learn's Jaccard score.
 
-    That is scikit-learn's Jaccard score, over the classes that occur or are predicted. Outputs have a last
-    axis of classes. Pixels labelled `ignore`, such as 255, do not count; if that is a class, it is left out of
-    the mean too. `average` and `threshold` are as in `Precision`.
+    A class's score is the number of pixels both labelled and predicted as it, over the number that are either.
+    The mean is over the classes that occur or are predicted. Outputs have a last axis of classes.
+    Pixels labelled `ignore`, such as 255, do not count; if that is a class, it is left out of the mean too.
+    `average` and `threshold` are as in `Precision`.
 
     >>> metric, scores = jf.metrics.MeanIoU(2, ignore=255), jnp.eye(2)[jnp.array([0, 0, 1, 1])]
     >>> float(metric.result(metric.update(metric.init(), scores, jnp.array([0, 1, 1, 255]))))

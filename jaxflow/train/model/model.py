@@ -43,7 +43,9 @@ class _PartlyFrozen(NamedTuple):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Model:
-    """`apply(params, x)`, which takes a batch, with its parameters. An immutable pytree.
+    """A function and its parameters, as one immutable pytree. `apply(params, x)` computes the outputs for a batch.
+
+    For dropout or batch norm, use `Model.stateful`. For a library's module, use `from_flax` or `from_equinox`.
 
     >>> model = jf.Model(lambda params, x: x * params["scale"], {"scale": jnp.float32(2)})
     >>> model(jnp.arange(3)).tolist()
@@ -97,9 +99,10 @@ class Model:
         return cls.stateful(*adapters.equinox_parts(module, state, call))
 
     def unwrap(self) -> Module:
-        """The library's own object, with this model's weights, in the mode it was given in.
+        """Return the Flax or Equinox object that this model was made from, with the model's present weights.
 
-        That is an NNX module, a Linen dict of variables, an Equinox module, or `(module, state)`.
+        That is an NNX module, a Linen dict of variables, an Equinox module, or `(module, state)`. It is in the
+        mode, training or inference, that it was given in.
         """
         if not hasattr(self._forward, "unwrap"):
             raise UsageError("Only a model made by from_flax or from_equinox can be unwrapped. Read .params.")
@@ -121,9 +124,9 @@ class Model:
         return self.tree_unflatten(self._static, (params, self._state if state is _UNCHANGED else state))
 
     def train_only(self, *patterns: str) -> "Model":
-        """The same model, in which only parameters whose names match one of the `fnmatch` patterns are trained.
+        """Freeze all parameters but those whose names match one of the `fnmatch` patterns, and return that model.
 
-        The names are those of `save_weights`. The other parameters get no gradient and no optimiser state, `fit`
+        The names are those of `save_weights`. Frozen parameters get no gradient and no optimiser state, `fit`
         does not copy them, and a checkpoint holds only their digests. `train_only("*")` trains all again.
 
         >>> model = jf.models.mlp([4, 8, 2]).train_only("1.*")
@@ -155,9 +158,9 @@ class Model:
     def apply(
         self, x: Batch, *, key: jax.Array | None = None, training: bool = False
     ) -> tuple[Outputs, "Model"]:
-        """The outputs for a batch, and the model with its new state.
+        """Run the model on a batch, and return `(outputs, model)`, where the model holds its new state.
 
-        Training needs a `key`, unless the model is a plain function. Inference has a fixed one.
+        With `training=True` it needs a `key`, unless the model is a plain function. Inference uses a fixed key.
         """
         if key is None and not isinstance(self._forward, _Stateless):
             if training:
@@ -215,7 +218,9 @@ class Model:
         strict: bool = True,
         storage_options: StorageOptions = None,
     ) -> "Model":
-        """A copy of the model with the weights of a safetensors file, each in the dtype and sharding of its own.
+        """Return a copy of the model with the weights of a safetensors file.
+
+        Each array keeps the dtype and sharding that it has in this model.
 
         Args:
             path: A path or URL of a file, of a Hugging Face folder or of its index, or a glob of files.

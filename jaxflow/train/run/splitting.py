@@ -27,7 +27,9 @@ _sizing: ContextVar[Mesh | str | None] = ContextVar("sizing", default=None)
 def fsdp(
     model_or_make: Model | Callable[[], Model], mesh: Mesh | None = None, *, min_size: int = 4096
 ) -> Model:
-    """The model with each large array split over `mesh`. `fit` then splits the optimiser's state likewise.
+    """Split each large array of a model over the devices, for a model that does not fit on one.
+
+    It returns the split model. `fit` then splits the optimiser's state in the same way.
 
     Args:
         model_or_make: A model, or a function of no arguments that makes one. The function is traced, and each

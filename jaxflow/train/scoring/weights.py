@@ -19,10 +19,11 @@ from jaxflow.train.scoring import sums
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Weighted:
-    """A loss or a log with weights. Its figure is Σ weight·values / Σ weight, over a batch and an epoch.
+    """Return this as a loss or a log to weigh its entries. The result is Σ weight·values / Σ weight.
 
-    `weight` aligns on the leading axes of `values`, and entries of weight 0 never count. A scalar
-    `values` is a mean already, and `weight` is then what it is the mean of, such as a number of tokens.
+    That mean is taken over the batch for the gradient, and over the epoch for the history. `weight` matches the
+    leading axes of `values`, and entries of weight 0 never count. If `values` is a scalar, it is taken as a
+    mean already, and `weight` is the number of things that it averages, such as tokens.
 
     >>> def objective(model, batch, *, key, step, training):
     ...     return jf.Weighted(model(batch["x"]), batch["weight"]), model, {}
