@@ -500,8 +500,9 @@ class Dataset:
     ) -> "Dataset":
         """Make sliding windows, each of `size` elements stacked.
 
-        A window starts every `shift` elements, and takes every `stride`-th element from there. Each short
-        window at the end has another shape, and so costs a compilation: most uses want `drop_remainder=True`.
+        A window starts every `shift` elements (by default `size`), and takes every `stride`-th element from there.
+        Each short window at the end has another shape, and so costs a compilation: most uses want
+        `drop_remainder=True`.
         """
         return self._then(windows(self._stage, size, shift, stride, drop_remainder))
 

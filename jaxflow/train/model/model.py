@@ -43,7 +43,7 @@ class _PartlyFrozen(NamedTuple):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Model:
-    """A function and its parameters, as one immutable pytree. `apply(params, x)` computes the outputs for a batch.
+    """A function and its parameters, as one immutable pytree. The function takes `(params, x)`, with `x` a batch.
 
     For dropout or batch norm, use `Model.stateful`. For a library's module, use `from_flax` or `from_equinox`.
 
