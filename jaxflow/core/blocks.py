@@ -12,7 +12,7 @@ from jaxflow.core.aliases import Array, Element, TreeDef
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
 from jaxflow.core.sequences import Scattered, Sequences, are_alike, compacted
-from jaxflow.core.spec import is_numeric
+from jaxflow.core.spec import field_name, is_numeric
 
 # A read-only row this large, such as a whole mapped corpus, is not worth copying so that it can be written to.
 _TOO_LARGE_TO_COPY = 2**24
@@ -24,6 +24,28 @@ _LEAVES = (str, bytes, np.generic, np.ndarray)
 def is_itemised(column: Any) -> bool:
     """Whether a column gives one Python object for each row."""
     return column.dtype == object and column.ndim == 1
+
+
+def has_uneven_lists(column: Any) -> bool:
+    """Whether some row is an array of arrays, as a list of lists that differ in length is read."""
+    if isinstance(column, Sequences) or column.dtype != object or not len(column):
+        return False
+    return isinstance(column[0], np.ndarray) and any(map(_holds_arrays, column))
+
+
+def _holds_arrays(row: Any) -> bool:
+    return (
+        isinstance(row, np.ndarray) and row.dtype == object and isinstance(next(row.flat, None), np.ndarray)
+    )
+
+
+def refuse_uneven_lists(block: Any, stage: str) -> None:
+    for path, column in jax.tree.leaves_with_path(block):
+        if has_uneven_lists(column):
+            raise DataError(
+                f"{stage} needs arrays, but {field_name(path)} holds a list of lists that differ in length.\n"
+                "    pad them with host_map(), or give their values and their lengths as two fields"
+            )
 
 
 def block_size(block: Any) -> int:
@@ -173,6 +195,8 @@ def own_leaf(leaf: Any) -> Any:
     """A leaf that plain Python may change, without changing its source or another element."""
     if not isinstance(leaf, np.ndarray) or (leaf.nbytes > _TOO_LARGE_TO_COPY and not leaf.flags.writeable):
         return leaf
+    if _holds_arrays(leaf):
+        return object_array(map(own_leaf, leaf.flat)).reshape(leaf.shape)
     return np.array(leaf)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxflow.core.errors import DataError
 from jaxflow.core.sequences import Offsets, Places, Sequences, lengths_of, ranges
 
 _ROW_BITS = 32
@@ -109,7 +110,15 @@ def filled(plan: Plan, after: np.ndarray, column: np.ndarray | Sequences) -> np.
     if isinstance(column, Sequences):
         steps = _places(plan, after, column.places).joined()
     else:
-        steps = np.concatenate(_pieces(plan, after, column))
+        pieces = _pieces(plan, after, column)
+        try:
+            steps = np.concatenate(pieces)
+        except ValueError:
+            shapes = list(dict.fromkeys(piece.shape[1:] for piece in pieces))
+            raise DataError(
+                f"pack() needs steps of one shape, but there are {shapes[0]} and {shapes[-1]}.\n"
+                "    pad every axis but the first with host_map()"
+            ) from None
     return steps.reshape(plan.row_count, len(steps) // plan.row_count, *steps.shape[1:])
 
 

@@ -234,14 +234,6 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_uneven_lists_of_lists_are_refused(tmp_path):
-    pytest.importorskip("pyarrow.parquet").write_table(
-        pa.table({"turns": [[[1], [2, 3]]]}), tmp_path / "a.parquet"
-    )
-    with pytest.raises(jf.DataError, match="turns holds a list of lists"):
-        jf.io.read_parquet(tmp_path / "a.parquet").save(tmp_path / "saved")
-
-
 PIPELINES = {name: lambda row=row: row.build(on_host) for name, row in TABLE.items()} | HOST_STREAMS
 QUICK = ("empty", "filter", "filter random", "unbatch", "unbatch padded", "ignore_errors", "host flat_map")
 # The others are read by index, or are one stream, as several of these are.

@@ -1,5 +1,7 @@
 """Ragged columns, padding, buckets and packing."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -191,3 +193,49 @@ def test_sequences_of_several_sources_are_packed_padded_and_batched(dtype):
     batches = data.padded_batch(4, padding_values=halves[0][0]).as_numpy_iterator()
     found = [row[:n].tolist() for batch in batches for row, n in zip(batch.data, batch.length, strict=True)]
     assert found == expected
+
+
+def lists_of_lists(rows, tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("\n".join(json.dumps({"turns": row}) for row in rows))
+    return jf.io.read_jsonl(path)
+
+
+def nested(value):
+    return [nested(each) for each in value] if isinstance(value, np.ndarray) else value
+
+
+UNEVEN = [
+    [[[4, 5]], [[1], [2, 3]], [], [[6], [7]]],
+    [[["a"], ["b", "c"]], [["d"]]],
+    [[[[1], [2, 3]], [[3], [4, 5]]]],
+]
+
+
+@pytest.mark.parametrize("rows", UNEVEN)
+def test_uneven_lists_of_lists_are_cached_in_memory(rows, tmp_path):
+    data = lists_of_lists(rows, tmp_path)
+    cached = data.cache()
+    assert cached.element_spec == data.element_spec
+    for element in cached.as_numpy_iterator():
+        for inner in element["turns"]:
+            inner.fill(0)
+    assert [nested(element["turns"]) for element in cached.as_numpy_iterator()] == rows
+
+
+@pytest.mark.parametrize("rows", UNEVEN)
+def test_uneven_lists_of_lists_are_refused_where_arrays_are_needed(rows, tmp_path):
+    data = lists_of_lists(rows, tmp_path)
+    for attempt in (
+        lambda: data.cache(tmp_path / "cache"),
+        lambda: data.save(tmp_path / "saved"),
+        lambda: listed(data.pack(8)),
+        lambda: listed(data.padded_batch(4)),
+    ):
+        with pytest.raises(jf.DataError, match=r"turns.* holds a list of lists"):
+            attempt()
+
+
+def test_steps_of_two_shapes_are_not_packed(tmp_path):
+    with pytest.raises(jf.DataError, match=r"steps of one shape, but there are \(1,\) and \(2,\)"):
+        listed(lists_of_lists([[[1], [2]], [[1, 2]]], tmp_path).pack(4))

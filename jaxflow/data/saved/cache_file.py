@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Array, Block
-from jaxflow.core.blocks import is_itemised, to_numpy
+from jaxflow.core.blocks import is_itemised, refuse_uneven_lists, to_numpy
 from jaxflow.core.columns import ArrayColumn, Column, object_array
 from jaxflow.core.errors import FormatError
 from jaxflow.core.files import PathLike, atomic_write, clear_partials, file_errors, file_stamp
@@ -191,6 +191,7 @@ def _write(path: PathLike, stage: Stage, blocks: Iterable[Any], digests: Callabl
         with tempfile.TemporaryFile(dir=Path(path).parent) as temporary:
             spools, rows = [_Spool(spec, temporary) for spec in jax.tree.leaves(stage.spec)], 0
             for block in blocks:
+                refuse_uneven_lists(block, "cache() to a file")
                 for spool, column in zip(spools, jax.tree.leaves(block), strict=True):
                     spool.add(column)
                 rows += len(column)

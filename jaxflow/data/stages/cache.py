@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Block, ElementSpec
-from jaxflow.core.blocks import block_size, dense, elements_of, join, rows_by_shape, take_rows, to_numpy
+from jaxflow.core.blocks import block_size, dense, has_uneven_lists, join, rows_by_shape, take_rows, to_numpy
 from jaxflow.core.columns import ArrayColumn
 from jaxflow.core.device import is_traced, to_device
 from jaxflow.core.errors import ArgumentError, shown
@@ -84,16 +84,24 @@ def _in_memory(block: Block, stage: Stage, settings: Settings) -> Stage:
     """On the device if the elements are numbers in a few runs of one shape, else on the host."""
     columns = jax.tree.leaves(block)
     groups = rows_by_shape(columns, block_size(block))
-    examples = [
-        jax.tree.map(lambda leaf: spec_of(to_numpy(leaf)), elements_of(take_rows(block, rows[:1]))[0])
-        for rows in groups
-    ]
+    # An array of arrays does not show its rank and dtype, so its field keeps the spec that it had.
+    uneven = {leaf for leaf, column in enumerate(columns) if has_uneven_lists(column)}
+
+    def spec_at(row: int) -> ElementSpec:
+        return jax.tree.structure(block).unflatten(
+            jax.tree.leaves(stage.spec)[leaf] if leaf in uneven else spec_of(to_numpy(column[row]))
+            for leaf, column in enumerate(columns)
+        )
+
+    examples = [spec_at(rows[0]) for rows in groups]
     spec = merge_specs(
         examples if settings.eager else [*examples, *_ragged_only(stage.spec, examples[0])], "cache()"
     )
     edges = sorted(int(rows[at]) for rows in groups for at in np.flatnonzero(np.diff(rows, prepend=-2) > 1))
-    if len(edges) > _MOST_SHAPES or any(
-        isinstance(s, RaggedSpec) or not is_numeric(s.dtype) for s in jax.tree.leaves(spec)
+    if (
+        uneven
+        or len(edges) > _MOST_SHAPES
+        or any(isinstance(s, RaggedSpec) or not is_numeric(s.dtype) for s in jax.tree.leaves(spec))
     ):
         return Columns(jax.tree.map(ArrayColumn, jax.tree.map(np.asarray, block), spec))
     runs = [take_rows(block, slice(*span)) for span in itertools.pairwise([*edges, None])]

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxflow.core import packing
 from jaxflow.core.aliases import Block, ElementSpec
+from jaxflow.core.blocks import refuse_uneven_lists
 from jaxflow.core.errors import DataError
 from jaxflow.core.packing import Plan
 from jaxflow.core.sequences import lengths_of
@@ -57,6 +58,7 @@ class Rule:
     def rows(self, plan: Plan, sequences: Block) -> Block:
         if len(jax.tree.leaves(sequences)) > 1:
             self.lengths_in(sequences)  # A plan may have been made from one field.
+        refuse_uneven_lists(sequences, "pack()")
         after = packing.gaps(plan, self.size)
         segments, positions = packing.segments_and_positions(plan, after, self.size)
         tokens = jax.tree.map(lambda column: packing.filled(plan, after, column), sequences)

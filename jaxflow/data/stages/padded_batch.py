@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxflow.core.aliases import Address, Array, Block, Element, ElementSpec
 from jaxflow.core.arguments import integer
-from jaxflow.core.blocks import column_of, dense, is_itemised, leaves_like
+from jaxflow.core.blocks import column_of, dense, is_itemised, leaves_like, refuse_uneven_lists
 from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.padding import Padded
 from jaxflow.core.pytree import pytree, static
@@ -72,6 +72,10 @@ class Padding:
 
         `floors` has one for each batch, or a row of them for each leaf.
         """
+        pairs = zip(jax.tree.leaves(block), self.varies, strict=True)
+        refuse_uneven_lists(
+            self.structure.unflatten(each if varies else None for each, varies in pairs), self.label
+        )
         leaves: list[Block] = []
         floors = np.broadcast_to(floors, (len(self.specs), len(counts))).tolist()
         for leaf, column in enumerate(jax.tree.leaves(block)):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.aliases import Block
-from jaxflow.core.blocks import block_size, is_itemised, take_rows, to_numpy
+from jaxflow.core.blocks import block_size, is_itemised, refuse_uneven_lists, take_rows, to_numpy
 from jaxflow.core.columns import object_array
 from jaxflow.core.errors import DataError
 from jaxflow.core.extras import import_extra
@@ -51,8 +51,8 @@ class ShardWriter:
 
     def add(self, block: Block) -> int:
         """Take as many of the block's first rows as there is room for, and say how many that was."""
-        pairs = zip(jax.tree.leaves(block), self._columns, strict=True)
-        columns = [_as_arrays(column, own.field) for column, own in pairs]
+        refuse_uneven_lists(block, "save()")
+        columns = list(map(_as_arrays, jax.tree.leaves(block)))
         sizes = (_row_bytes(column, own.field) for column, own in zip(columns, self._columns, strict=True))
         ends, start = np.append(0, np.cumsum(sum(sizes, np.ones(block_size(block), np.int64)))), 0
         while start < len(ends) - 1 and not self.is_full:
@@ -169,18 +169,13 @@ def common_shape(shapes: Sequence[Sequence[int | None]]) -> Shape:
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
-def _as_arrays(column: np.ndarray | Sequences, field: Field) -> np.ndarray | Sequences:
+def _as_arrays(column: np.ndarray | Sequences) -> np.ndarray | Sequences:
     """A column whose rows are NumPy's own, where some may be sparse or still on a device."""
     if isinstance(column, Sequences) or not is_itemised(column):
         return column
-    if not set(map(type, column)) <= {str, bytes, np.ndarray}:
-        column = object_array(map(to_numpy, column))
-    if len(field.shape) > 1 and any(row.ndim != len(field.shape) for row in column):
-        raise DataError(
-            f"save() stores arrays, but {field.name} holds a list of lists that differ in length.\n"
-            "    pad them with host_map(), or give their values and their lengths as two fields"
-        )
-    return column
+    return (
+        column if set(map(type, column)) <= {str, bytes, np.ndarray} else object_array(map(to_numpy, column))
+    )
 
 
 def _shapes(column: np.ndarray | Sequences) -> np.ndarray:
