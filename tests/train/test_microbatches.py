@@ -138,6 +138,35 @@ def test_narrow_gradients_are_added_in_float32():
     assert (gradient, gradient.dtype) == (1, jnp.bfloat16)
 
 
+@pytest.mark.parametrize("as_params", [False, True])
+def test_a_variable_that_its_gradient_overwrites_passes_from_part_to_part(as_params):
+    @jax.custom_vjp
+    def counted(count, x):
+        return x
+
+    counted.defvjp(lambda count, x: (x, count), lambda count, slope: (count + 1, slope))
+    variables = {"_overwrite_with_gradient": jnp.float32(0)}
+
+    def apply(params, state, x, *, key, training):
+        return counted((params if as_params else state)["_overwrite_with_gradient"], x), state
+
+    model = jf.Model.stateful(apply, *((variables, None) if as_params else ({}, variables)))
+    trainer = jf.Trainer(SGD, optax.squared_error, microbatches=3)
+    assert jax.tree.leaves(jax.jit(trainer.step)(trainer.init(model), (X[:6], X[:6]))[0].model) == [3]
+
+
+@pytest.mark.slow
+def test_under_shard_map_each_device_takes_its_rows_in_parts():
+    def gradients(count):
+        mesh, specs = Mesh(np.array(jax.devices()), ("data",)), (jax.P(), jax.P("data"))
+        on_each = jax.shard_map(
+            classifier(microbatches=count).gradients, mesh=mesh, in_specs=specs, out_specs=jax.P()
+        )
+        return jax.jit(on_each)(MODEL, blobs(16))
+
+    assert_close(gradients(2), gradients(1))
+
+
 def test_an_optimiser_that_tries_other_parameters_sees_the_whole_batch():
     optimizer = optax.contrib.sam(SGD, optax.sgd(0.3), opaque_mode=True)
     whole, parts = (jf.Trainer(optimizer, cross_entropy, microbatches=count) for count in (1, 2))

@@ -29,15 +29,15 @@ class Gradient(NamedTuple):
 
     def updated(self, params: Params) -> Model:
         """The model after the step, given the optimiser's `params`."""
-        return _with_leaves(self.scored.model._with_trained(params), self.overwritten)
+        return with_leaves(self.scored.model._with_trained(params), self.overwritten)
 
 
 def differentiate(loss: LossOfModel, model: Model) -> Gradient:
     """The value and gradient of `loss` at `model`."""
-    marked = {path: leaf for path, leaf in jax.tree.leaves_with_path(model) if OVERWRITTEN in path}
+    marked = overwritten_leaves(model)
 
     def at(params: Params, leaves: list[jax.Array]) -> tuple[jax.Array, Scored]:
-        return loss(_with_leaves(model._with_trained(params), dict(zip(marked, leaves, strict=True))))
+        return loss(with_leaves(model._with_trained(params), dict(zip(marked, leaves, strict=True))))
 
     leaves = list(map(jnp.asarray, marked.values()))
     (value, scored), (gradients, nexts) = jax.value_and_grad(at, (0, 1), has_aux=True)(model._trained, leaves)
@@ -52,5 +52,10 @@ def ascent(gradients: Updates) -> Updates:
     return jax.tree.map(lambda leaf: leaf.conj() if jnp.iscomplexobj(leaf) else leaf, gradients)
 
 
-def _with_leaves(model: Model, leaves: dict[KeyPath, jax.Array]) -> Model:
+def overwritten_leaves(model: Model) -> dict[KeyPath, jax.Array]:
+    """The variables whose gradient is their next value, by path. They may be among the parameters or the state."""
+    return {path: leaf for path, leaf in jax.tree.leaves_with_path(model) if OVERWRITTEN in path}
+
+
+def with_leaves(model: Model, leaves: dict[KeyPath, jax.Array]) -> Model:
     return jax.tree.map_with_path(leaves.get, model) if leaves else model

@@ -11,7 +11,7 @@ import optax
 
 from jaxflow.core.device import is_traced
 from jaxflow.train.aliases import Array, Batch, Metrics, Params, PyTree, State
-from jaxflow.train.model.gradient import Gradient, differentiate
+from jaxflow.train.model.gradient import Gradient, differentiate, overwritten_leaves, with_leaves
 from jaxflow.train.model.model import Model
 from jaxflow.train.model.parts import Visited, over_parts
 from jaxflow.train.model.scorer import Scored
@@ -67,23 +67,27 @@ class Microbatches:
         # set the weights. So this pass is compiled down to adding up weights, unless they need the model.
         slopes = jax.grad(total_loss)(losses_at(model._trained))
 
-        def visit(carry: _Carry, number: Array, part: Batch) -> PyTree:
+        marked = overwritten_leaves(model)
+
+        def visit(carry: tuple[_Carry, list[Array]], number: Array, part: Batch) -> PyTree:
             def loss(model: Model) -> tuple[Array, Scored]:
                 scored = score(model, part, jax.random.fold_in(key, number))
                 return optax.tree.vdot(slopes, scored.scores.losses), scored
 
-            found = differentiate(loss, model.replace(state=carry.state))
-            scored = found.scored._replace(model=found.updated(model._trained))
-            return self._noted(carry, scored, _unless_empty(found))
+            before, overwritten = carry[0], dict(zip(marked, carry[1], strict=True))
+            found = differentiate(loss, with_leaves(model.replace(state=before.state), overwritten))
+            after, amounts, kept = self._noted(before, found.scored, _unless_empty(found))
+            return (after, list(found.overwritten.values())), amounts, kept
 
-        visited = over_parts(visit, self._first(model), batch, self.count)
-        scored = self._joined(model, visited)
+        visited = over_parts(visit, (self._first(model), list(marked.values())), batch, self.count)
+        last, overwritten = visited.carry
+        scored = self._joined(model, visited._replace(carry=last))
         value, gradients = total_loss(scored.scores.losses), visited.total.gradients
         return Gradient(
             value,
             scored,
             optax.tree.cast_like(gradients, model._trained),
-            {},
+            dict(zip(marked, overwritten, strict=True)),
             lambda params: total_loss(losses_at(params)),
         )
 

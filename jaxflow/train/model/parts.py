@@ -12,7 +12,7 @@ from jaxflow.core.errors import DataError
 from jaxflow.train.aliases import Array, Batch, PyTree, State
 from jaxflow.train.scoring.losses import shapes_text
 from jaxflow.train.scoring.weights import leading_sizes
-from jaxflow.train.trees import widened
+from jaxflow.train.trees import is_key, widened
 
 # visit(carry, the part's number, the part) -> (carry, what to add up, what to keep of each part)
 Visit = Callable[[State, Array, Batch], tuple[State, PyTree, PyTree]]
@@ -105,8 +105,5 @@ def _row(tree: PyTree, index: int) -> PyTree:
 
 
 def _typed_like(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
-    """A state may start as the integer 0 and then add floats, which a scan does not allow."""
-    own = jax.typeof(leaf)
-    return (
-        leaf if (own.shape, own.dtype) == (like.shape, like.dtype) else jnp.full(like.shape, leaf, like.dtype)
-    )
+    """A scan's carry cannot change type, as a state does that starts as the integer 0, or under `shard_map`."""
+    return leaf if is_key(leaf) else jnp.where(True, leaf, jnp.zeros_like(like)).astype(like.dtype)
