@@ -75,7 +75,8 @@ class Omit(Reordering):
         return Dependencies("select", choice=self.kept_before)
 
     def _rows_at(self, engine: Engine, indices: Array) -> Array:
-        return indices + engine.xp.searchsorted(self.kept_before, indices, side="right").astype(indices.dtype)
+        omitted = engine.xp.searchsorted(engine.xp.asarray(self.kept_before), indices, side="right")
+        return indices + omitted.astype(indices.dtype)
 
     def locate(self, engine: Engine, key: Key, indices: Array) -> Address:
         return self.parent.locate(engine, key, self._rows_at(engine, indices))
