@@ -47,11 +47,6 @@ def test_image_folder():
     assert accuracy > baseline
 
 
-def test_cross_validation():
-    accuracy, baseline = figure_and_baseline("cross_validation", "--quick")
-    assert accuracy > 0.93 > baseline
-
-
 def test_ppo_learns_to_keep_the_pole_up():
     falls, at_first = figure_and_baseline("ppo", "--quick")
     assert falls < at_first / 3

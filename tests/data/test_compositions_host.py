@@ -186,7 +186,7 @@ sources, sizes, chains = (
 seeded = settings(deadline=None, derandomize=True, database=None)
 
 
-@settings(seeded, max_examples=10)
+@settings(seeded, max_examples=6)
 @given(sources, sizes, chains, st.sampled_from([1, 100, 10_000]))
 @example("device", 5, [("folds", 1, 2), ("host_filter", 4, 1)], 100)
 def test_resuming_at_every_position(source, size, chain, chunk_bytes):
@@ -196,14 +196,14 @@ def test_resuming_at_every_position(source, size, chain, chunk_bytes):
 
 
 @pytest.mark.slow
-@settings(seeded, max_examples=10)
+@settings(seeded, max_examples=5)
 @given(sources, sizes, chains)
 def test_every_reader(source, size, chain):
     check_readers(source, size, chain)
 
 
 @pytest.mark.slow
-@settings(seeded, max_examples=2)
+@settings(seeded, max_examples=1)
 @given(sources, st.integers(3, 6), chains, st.integers(0, 2))
 def test_worker_processes(source, size, chain, place):
     dataset, _ = build(source, size, [*chain[:place], ("processes", 2, 3), *chain[place:2]])

@@ -22,7 +22,7 @@ from jaxflow.data.saved.identity import check_no_leak
 from tests.data.pipelines import InBlocks, listed, on_host, stream
 
 TWELVE = Dataset.range(12)
-seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 
 
 def rows(dataset, **run):

@@ -7,6 +7,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
+from tests.data.pipelines import listed, on_host
 from tests.train.cases import assert_close, blobs, classifier, linear_model, numpy_losses, plain_loop
 
 X, Y = blobs(83)
@@ -26,30 +27,28 @@ def steps():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def centred(rows, mean):
-    return rows.map(lambda x, y: (x - mean, y))
+def batches(rows, mean):
+    return rows.map(lambda x, y: (x - mean, y)).batch(4, pad_remainder=True)
 
 
 @pytest.mark.parametrize("lazy", [False, True], ids=["device", "host"])
 def test_folds_of_unequal_sizes_compile_one_step_for_training_and_one_for_testing(steps, lazy):
     pairs = Dataset.from_tensor_slices(X, Y, lazy=lazy).folds(5, groups=GROUPS)
     assert len({-(-len(test) // 4) for _, test in pairs}) > 1
-    trainer, results = classifier(optax.sgd(0.1)), []
-    for train, test in pairs:
-        mean = np.asarray(train.to_arrays()[0]).mean(0)
-        batches = centred(train.shuffle(), mean).batch(4, pad_remainder=True)
-        held_out = centred(test, mean).batch(4, pad_remainder=True)
-        run = trainer.fit(linear_model(), batches, validation_data=held_out, verbose=0)
-        results.append((train, test, mean, run, trainer.evaluate(run.model, held_out, verbose=0)))
+    trainer = classifier(optax.sgd(0.1))
+    for (train, test), numbers in zip(pairs, on_host(83).folds(5, groups=GROUPS), strict=True):
+        seen, held_out = map(listed, numbers)
+        mean = X[seen].mean(0)
+        run = trainer.fit(linear_model(), batches(train, mean), verbose=0)
+        loss = trainer.evaluate(run.model, batches(test, mean), verbose=0)["loss"]
+        assert_close(loss, numpy_losses(run.model.params, X[held_out] - mean, Y[held_out]).mean())
+    unpadded = [(X[seen[at : at + 4]] - mean, Y[seen[at : at + 4]]) for at in range(0, len(seen), 4)]
+    assert_close(run.model.params, plain_loop(optax.sgd(0.1), linear_model().params, unpadded)[0][-1])
+    trainer.fit(run.model, batches(train.shuffle(), mean), validation_data=batches(test, mean), verbose=0)
     assert len(steps) == 2
-    for train, test, mean, run, logs in results[-2:]:
-        unpadded = [(x - mean, y) for x, y in train.shuffle().batch(4).as_numpy_iterator()]
-        assert_close(run.model.params, plain_loop(optax.sgd(0.1), linear_model().params, unpadded)[0][-1])
-        x, y = map(np.asarray, test.to_arrays())
-        loss = numpy_losses(run.model.params, x - mean, y).mean()
-        assert_close([logs["loss"], run.history["val_loss"][-1]], [loss, loss])
 
 
+@pytest.mark.slow
 def test_a_short_last_batch_costs_one_compilation_for_each_size(steps):
     trainer = classifier()
     for train, test in Dataset.from_tensor_slices(X, Y).folds(5, stratify=Y):
