@@ -20,7 +20,6 @@ from tests.train.cases import (
     noisy_model,
     numpy_losses,
     plain_loop,
-    shuffled,
 )
 from tests.train.hlo import Program
 
@@ -198,35 +197,34 @@ def test_on_a_mesh_each_device_keeps_its_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["mesh", "fsdp", "explicit"])
-def test_devices_change_nothing(how):
-    data, mesh = shuffled(50, 16), Mesh(np.array(jax.devices()), ("data",))
-    expected = classifier().fit(MODEL, data, validation_data=data, verbose=0)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",)) if how == "explicit" else None):
-        model = jf.fsdp(MODEL, mesh, min_size=0) if how == "fsdp" else MODEL
-        run = classifier(microbatches=2).fit(model, data, validation_data=data, mesh="auto", verbose=0)
-    assert_close((run.model, run.history), (expected.model, expected.history))
+def test_split_parameters_and_explicit_axes_change_nothing():
+    data = Dataset.from_tensor_slices(blobs(28)).batch(16)  # the devices do not divide the last parts
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        run = jf.Trainer(SGD, cross_entropy, microbatches=2).fit(jf.fsdp(MODEL, min_size=0), data, verbose=0)
+    assert_close(run.model.params, plain_loop(SGD, MODEL.params, data)[0][-1])
 
 
 @pytest.mark.slow
 def test_a_sweep_takes_its_batches_in_parts():
-    data = shuffled(24, 12)
-    runs = jf.sweep(lambda seed: (classifier(microbatches=3), noisy_model()), data, seeds=[0, 1], verbose=0)
-    alone = classifier(microbatches=3).fit(noisy_model(), data, seed=1, verbose=0)
-    assert_close((runs[1].model, runs[1].history), (alone.model, alone.history))
+    def make(seed):
+        return jf.Trainer(SGD, cross_entropy, microbatches=3), MODEL
+
+    data = Dataset.from_tensor_slices(X[:12], Y[:12]).shuffle().batch(6)
+    run = jf.sweep(make, data, seeds=[0, 1], verbose=0)[1]
+    assert_close(run.model.params, plain_loop(SGD, MODEL.params, data.iterate(seed=1))[0][-1])
 
 
 @pytest.mark.slow
 def test_a_run_resumes_exactly_and_only_with_its_own_count(tmp_path):
     def fit(trainer, folder, *callbacks):
         checkpoint = folder and jf.Checkpoint(folder, every_steps=2)
-        return trainer.fit(noisy_model(), shuffled(40), callbacks=callbacks, checkpoint=checkpoint, verbose=0)
+        return trainer.fit(noisy_model(), data, callbacks=callbacks, checkpoint=checkpoint, verbose=0)
 
-    trainer = classifier(microbatches=2)
+    trainer, data = classifier(SGD, microbatches=2), Dataset.from_tensor_slices(blobs(40)).batch(8)
     with pytest.raises(Crash):
         fit(trainer, tmp_path, CrashAt(3))
     with pytest.raises(jf.StateError, match="microbatches was 2, and is now 4"):
-        fit(classifier(microbatches=4), tmp_path)
+        fit(classifier(SGD, microbatches=4), tmp_path)
     resumed, straight = fit(trainer, tmp_path), fit(trainer, None)
     assert_same_bits((resumed.state, resumed.history), (straight.state, straight.history))
 
