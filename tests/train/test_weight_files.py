@@ -117,6 +117,11 @@ def test_one_error_lists_all_that_does_not_fit(rename, file):
     ]
 
 
+def test_a_file_of_model_checkpoint_is_sent_to_its_own_reader():
+    with pytest.raises(jf.StateError, match="read by that class's own load"):
+        linear_model().load_weights(Path(__file__).parents[1] / "stored" / "weights-v1.safetensors")
+
+
 def test_without_strict_what_is_missing_is_kept(file):
     model = linear_model()
     save_file({"b": np.ones(3, "f4"), "other": np.ones(1, "f4")}, file)

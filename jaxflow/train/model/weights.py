@@ -115,7 +115,9 @@ class _Match:
         lines = [f"  {len(names)} {what}: {listed(names)}" for what, names in found.items() if names]
         if not lines:
             return
-        if extra and (near := difflib.get_close_matches(extra[0], missing, 1)):
+        if any(name.startswith(("model.params", "state.model.params")) for name in extra):
+            lines.append("A file of ModelCheckpoint or Checkpoint is read by that class's own load.")
+        elif extra and (near := difflib.get_close_matches(extra[0], missing, 1)):
             lines.append(f"Perhaps the file's {extra[0]} is the model's {near[0]}.")
         lines.append("rename= can change a tensor's name or layout, or return None to leave it out.")
         if self._strict:
