@@ -7,8 +7,9 @@ from bench import (
     jsonl,
     mixtures,
     overheads,
-    pretraining,
     photographs,
+    pretraining,
+    rand_augment,
     records,
     sampling,
     saving,
@@ -23,6 +24,7 @@ WORKS = (
     | workers.WORKS
     | files.WORKS
     | photographs.WORKS
+    | rand_augment.WORKS
     | training.WORKS
     | pretraining.WORKS
     | overheads.WORKS

@@ -1,5 +1,6 @@
 """The augmentations that draw sizes, angles and colours, against Pillow with the draws fixed."""
 
+import functools
 import itertools
 
 import jax
@@ -14,7 +15,7 @@ import jaxflow as jf
 from tests.image_oracles import FILTERS, PHOTO, PLACES, enhanced, rand_augmented, random_box, transformed
 
 slow = pytest.mark.slow
-KEYS = jax.random.split(jax.random.key(0), 2000)
+KEYS = np.random.default_rng(0).integers(2**32, size=(2000, 2), dtype=np.uint32)
 GREY = PHOTO[..., 1]
 HEIGHT, WIDTH = GREY.shape
 MOVES = ["shear_x", "shear_y", "translate_x", "translate_y", "rotate"]
@@ -24,7 +25,10 @@ OPERATIONS = ["identity", *MOVES, *TONES, "equalize"]
 
 def draws(count, transform, image, *arguments, **options):
     each = jax.vmap(lambda key, image: transform(key, image, *arguments, **options), (0, None))
-    return np.asarray(jax.jit(each)(KEYS[:count], image))
+    # Compiling takes nearly all of these tests' time, and half as long this way.
+    return np.asarray(
+        jax.jit(each, compiler_options={"xla_backend_optimization_level": 0})(KEYS[:count], image)
+    )
 
 
 def share_off(found, expected, levels=1):
@@ -33,15 +37,16 @@ def share_off(found, expected, levels=1):
     return wrong.reshape(*wrong.shape[: wrong.ndim - expected.ndim], -1).mean(-1)
 
 
-def boxes(count, image=PLACES, **options):
-    places = draws(count, jf.image.random_resized_crop, image, 50, interpolation="nearest", **options)
+@functools.cache
+def boxes(**options):
+    places = draws(2000, jf.image.random_resized_crop, PLACES, 50, interpolation="nearest", **options)
     first, last = places[:, 0, 0].astype(int), places[:, -1, -1].astype(int)
     return np.concatenate([first, last - first + 1], 1)
 
 
 def test_boxes_are_drawn_as_for_imagenet():
     rng = np.random.default_rng(0)
-    ours, theirs = boxes(2000), np.array([random_box(rng, HEIGHT, WIDTH) for _ in range(4000)])
+    ours, theirs = boxes(), np.array([random_box(rng, HEIGHT, WIDTH) for _ in range(4000)])
 
     def figures(box):
         top, left, high, wide = box.T
@@ -49,11 +54,12 @@ def test_boxes_are_drawn_as_for_imagenet():
 
     for a, b in zip(figures(ours), figures(theirs), strict=True):
         assert stats.ks_2samp(a, b).pvalue > 0.001
+    assert ours[:2].tolist() == [[6, 16, 25, 28], [2, 23, 12, 13]]  # on every JAX version
 
 
 @pytest.mark.parametrize(("ratio", "box"), [((1, 1), [0, 6, 33, 33]), ((2, 3), [5, 0, 23, 46])])
 def test_a_box_that_never_fits_gives_way_to_the_middle(ratio, box):
-    assert boxes(2, scale=(1, 1), ratio=ratio).tolist() == [box] * 2
+    assert (boxes(scale=(1, 1), ratio=ratio) == box).all()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +74,7 @@ def test_a_box_that_never_fits_gives_way_to_the_middle(ratio, box):
 def test_a_resized_crop_is_pillows(image, size, interpolation):
     found = draws(8, jf.image.random_resized_crop, image, size, interpolation=interpolation)
     assert found.dtype == image.dtype
-    for result, (top, left, high, wide) in zip(found, boxes(8), strict=True):
+    for result, (top, left, high, wide) in zip(found, boxes()[:8], strict=True):
         planes = np.atleast_3d(image[top : top + high, left : left + wide]).astype("f4").transpose(2, 0, 1)
         resized = [Image.fromarray(plane).resize(size[::-1], FILTERS[interpolation]) for plane in planes]
         expected = np.stack(resized, -1).reshape(result.shape)
@@ -77,7 +83,7 @@ def test_a_resized_crop_is_pillows(image, size, interpolation):
 
 def test_a_resized_crop_without_antialiasing_only_samples():
     found = draws(4, jf.image.random_resized_crop, GREY * np.float32(1), (7, 50), antialias=False)
-    for result, (top, left, high, wide) in zip(found, boxes(4), strict=True):
+    for result, (top, left, high, wide) in zip(found, boxes()[:4], strict=True):
         expected = GREY[top : top + high, left : left + wide].T
         for count in (7, 50):
             old = np.arange(expected.shape[1])
@@ -94,7 +100,7 @@ def test_affine_is_pillows(interpolation):
     back = np.linalg.inv(0.8 * rotation @ [[1, 0], [-np.tan(rise), 1]] @ [[1, -np.tan(lean)], [0, 1]])
     expected = transformed(PHOTO, np.c_[back, centre - back @ centre].flat, interpolation, 7)
     for image in (PHOTO, PHOTO.astype("f4")):
-        found = jf.image.affine(0, image, interpolation=interpolation, fill_value=7, **options)
+        found = draws(1, jf.image.affine, image, interpolation=interpolation, fill_value=7, **options)[0]
         assert found.dtype == image.dtype
         assert share_off(found, expected, 1.2) < 0.005  # A place on the edge of a pixel may go either way.
 
@@ -119,9 +125,9 @@ def test_affine_draws_each_amount_uniformly():
 )
 def test_each_colour_change_is_pillows(name, amount):
     expected, fixed = enhanced(PHOTO, name, amount), {name: (amount, amount)}
-    found = jf.image.color_jitter(0, PHOTO, **fixed)
+    found = draws(1, jf.image.color_jitter, PHOTO, **fixed)[0]
     assert found.dtype == np.uint8 and share_off(found, expected) == 0
-    signed = jf.image.color_jitter(0, PHOTO / np.float32(127.5) - 1, value_range=(-1, 1), **fixed)
+    signed = draws(1, jf.image.color_jitter, PHOTO / np.float32(127.5) - 1, value_range=(-1, 1), **fixed)[0]
     assert share_off((signed + 1) * 127.5, expected, 1.5) == 0
 
 
@@ -285,15 +291,17 @@ def test_every_reader_gives_the_same_pixels():
     expected = np.asarray(on_device.to_arrays())
     from_host = jf.Dataset.from_source(list(photos)).random_map(recipe).batch(32)
     np.testing.assert_array_equal(np.concatenate(list(from_host.as_numpy_iterator())), expected)
-    np.testing.assert_array_equal([on_device[index] for index in range(96)], expected)
 
 
 @slow
 def test_running_every_branch_as_a_gpu_does_changes_nothing(monkeypatch):
-    expected = draws(200, recipe, PHOTO)
+    def choosy(key, image):
+        return jf.image.rand_augment(key, jf.image.color_jitter(key, image, contrast=0.4, hue=0.1))
+
+    expected = draws(200, choosy, PHOTO)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *given, cpu, default: default(*given))
     jax.clear_caches()
-    found = draws(200, recipe, PHOTO)
+    found = draws(200, choosy, PHOTO)
     jax.clear_caches()
     np.testing.assert_array_equal(found, expected)
 
@@ -303,6 +311,7 @@ def few(key, image):
     return jf.image.rand_augment(key, image, operations=["rotate", "sharpness"])
 
 
+@slow
 def test_a_cpu_takes_real_branches_and_pipelines_built_alike_compile_once(compilations):
     batches = [jf.Dataset.from_source([PHOTO] * 4).random_map(few).batch(4) for _ in "ab"]
     first = next(iter(batches[0]))

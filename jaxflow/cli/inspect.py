@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from jaxflow import datasets, io
-from jaxflow.cli import tabular
+from jaxflow.cli import pictures, tabular
 from jaxflow.cli.array_stores import arrays_in
 from jaxflow.cli.kinds import add_reader_flags, csv_options, head_of, kind_of, parts_of, positive, shards_in
 from jaxflow.cli.labels import as_names, is_gap, named_label
+from jaxflow.cli.pictures import Samples
+from jaxflow.core.aliases import Element
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, DataError
-from jaxflow.core.extras import import_extra
-from jaxflow.core.files import atomic_write
 from jaxflow.core.paths import Location, expand, find_files, locate
 from jaxflow.data.dataset import Dataset
 from jaxflow.graph.opening import describe, is_model_file
@@ -34,7 +34,8 @@ from jaxflow.io.table import find_column
 from jaxflow.io.text import text_shards
 from jaxflow.io.tfrecord import NotAnExampleError
 
-_SHADES, _THUMBNAIL, _TILE, _MAX_CLASSES = " .:-=+*#%@", 24, 64, 50
+# How many samples are printed and how many are drawn, unless --samples says, and how many classes are listed.
+_PRINTED, _DRAWN, _MAX_CLASSES = 4, 24, 50
 # Files on disk up to this size in all are read whole, for their length and classes.
 _SMALL_BYTES = 1 << 22
 _SHARDED = ("jsonl", "webdataset", "text", "parquet")
@@ -52,10 +53,13 @@ def register(subparsers: Any) -> None:
         help="a data file, folder, URL or pattern, `digits`, a saved model or a .pb graph",
     )
     parser.add_argument(
-        "--samples", type=positive, default=4, metavar="N", help="how many to show (default: 4)"
+        "--samples",
+        type=positive,
+        metavar="N",
+        help=f"how many to show (default: {_PRINTED}, and {_DRAWN} in a picture)",
     )
     parser.add_argument(
-        "--picture", type=Path, metavar="FILE", help="also draw sample images into a PNG file"
+        "--picture", type=Path, metavar="FILE", help="also draw a labelled grid of images, as PNG"
     )
     parser.add_argument(
         "--storage-options", type=_json_object, metavar="JSON", help="what fsspec needs to reach a URL"
@@ -65,7 +69,9 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    images: list[np.ndarray] = []
+    if args.picture and args.picture.suffix.lower() != ".png":
+        raise ArgumentError(f"--picture writes PNG, so name it like {args.picture.with_suffix('.png')}.")
+    images: list[Samples] = []
     if args.path == "digits" and not Path(args.path).exists():
         for name, data in zip(("train", "test"), datasets.digits(), strict=True):
             images += _show(f"digits, {name}", data, np.asarray(data.to_arrays()[1]), args)
@@ -86,8 +92,8 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError("""it is not a JSON object, such as '{"anon": true}'""")
 
 
-def _inspect(location: Location, args: argparse.Namespace) -> list[np.ndarray]:
-    """Print what a file or folder holds, and return the sample images."""
+def _inspect(location: Location, args: argparse.Namespace) -> list[Samples]:
+    """Print what a file or folder holds, and return the images for a picture."""
     if not location.is_folder() and is_model_file(location):
         print(describe(location))
         return []
@@ -134,7 +140,7 @@ def _is_small(paths: list[Location]) -> bool:
     return all(path.local for path in paths) and sum(file.size for file in files) <= _SMALL_BYTES
 
 
-def _show_shards(name: str, paths: list[Location], kind: str, args: argparse.Namespace) -> list[np.ndarray]:
+def _show_shards(name: str, paths: list[Location], kind: str, args: argparse.Namespace) -> list[Samples]:
     title, is_small = f"{name} ({kind})" + f", {len(paths):,} files" * (len(paths) > 1), _is_small(paths)
     if kind == "parquet" and is_small:
         return _show(title, *_labelled(parquet_columns(paths, args.columns), name, args), args)
@@ -158,7 +164,7 @@ def _show_arrays(path: Location, kind: str, args: argparse.Namespace) -> None:
                 + f", in chunks of {array.chunks}" * bool(array.chunks)
             )
             if shape and math.prod(shape[1:]) <= 1 << 20:
-                for row in array[: args.samples]:
+                for row in array[: args.samples or _PRINTED]:
                     print(" ", _brief(row))
 
 
@@ -227,8 +233,8 @@ def _show(
     labels: np.ndarray | None,
     args: argparse.Namespace,
     length: int | str | None = None,
-) -> list[np.ndarray]:
-    """Print a description, and return the sample images. With a `length`, only the first elements are read."""
+) -> list[Samples]:
+    """Print a description, and return the images for a picture. With a `length`, only the first are read."""
     specs = data.element_spec
     print(f"{title}\nlength: {len(data) if length is None else length}")
     if isinstance(specs, dict):
@@ -245,19 +251,43 @@ def _show(
             for name, count in list(counts.items())[:_MAX_CLASSES]:
                 print(f"  {_printable(name)}: {count}")
             print(end="  ...\n" * (len(counts) > _MAX_CLASSES))
-    # Spread over the data, since folders come sorted by class.
-    step = max(len(data) // args.samples, 1) if length is None else 1
-    samples = list(data[::step].take(args.samples).as_numpy_iterator())
-    images = [image for sample in samples if (image := _image_in(sample)) is not None]
+    rows, samples = _samples(data, args.samples or _PRINTED, is_counted=length is None)
+    images = [image for sample in samples if (image := pictures.image_in(sample)) is not None]
     print("samples:")
     if images:
-        captions = [""] * len(images) if labels is None else as_names(labels[::step][: len(images)]).tolist()
-        _draw(images, captions)
+        captions = [""] * len(images) if labels is None else as_names(labels[rows][: len(images)]).tolist()
+        for line in pictures.thumbnails(images, list(map(_printable, captions))):
+            print(f"  {line}".rstrip())
     else:
         for sample in samples:
             print(" ", _brief(sample))
     sys.stdout.flush()
-    return images
+    return _for_picture(title, data, labels, args, is_counted=length is None) if args.picture else []
+
+
+def _samples(data: Dataset, count: int, is_counted: bool) -> tuple[list[int], list[Element]]:
+    """Some row numbers and their elements. They are spread over the data, since folders come sorted by class."""
+    if not is_counted:
+        samples = list(data.take(count).as_numpy_iterator())
+        return list(range(len(samples))), samples
+    step = max(len(data) // count, 1)
+    found = list(data[::step].as_numpy_iterator())  # fewer than twice `count`
+    count = min(count, len(found))
+    chosen = [number * len(found) // count for number in range(count)]
+    return [step * each for each in chosen], [found[each] for each in chosen]
+
+
+def _for_picture(
+    title: str, data: Dataset, labels: np.ndarray | None, args: argparse.Namespace, is_counted: bool
+) -> list[Samples]:
+    found = Samples(_printable(title), [], [])
+    for row, sample in zip(*_samples(data, args.samples or _DRAWN, is_counted), strict=True):
+        image = pictures.image_in(sample)
+        if (image := pictures.encoded_image_in(sample) if image is None else image) is not None:
+            label = pictures.label_in(sample, args.label) if labels is None else as_names(labels[[row]])[0]
+            found.images.append(image)
+            found.captions.append(f"row {row}" if label is None else _printable(label))
+    return [found] if found.images else []
 
 
 def _printable(text: Any) -> str:
@@ -285,64 +315,8 @@ def _brief(value: Any) -> str:
     return " ".join(np.array2string(np.asarray(value), threshold=8, edgeitems=2, precision=4).split())
 
 
-def _image_in(sample: Any) -> np.ndarray | None:
-    """A sample's image as uint8 RGB: an array of two or three axes, or a square number of many values."""
-    is_named = isinstance(sample, dict)
-    for value in sample.values() if is_named else sample if isinstance(sample, tuple) else [sample]:
-        if not isinstance(value, np.ndarray) or value.dtype.kind not in "uif":
-            continue
-        if value.ndim == 1 and len(value) >= 64 and math.isqrt(len(value)) ** 2 == len(value):
-            value = value.reshape(math.isqrt(len(value)), -1, 1)
-        elif value.ndim == 2 and not is_named:
-            value = value[..., None]
-        if value.ndim == 3 and value.shape[2] in (1, 3) and value.size and np.isfinite(value).all():
-            if value.dtype != np.uint8 or value.shape[2] == 1:
-                value = (value.astype(float) - value.min()) * (
-                    255 / (float(value.max()) - float(value.min()) or 1)
-                )
-            return np.broadcast_to(value.astype(np.uint8), (*value.shape[:2], 3))
-    return None
-
-
-def _resampled(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    rows, columns = (
-        ((np.arange(new) + 0.5) * old / new).astype(int)
-        for new, old in zip((height, width), image.shape, strict=False)
-    )
-    return image[rows][:, columns]
-
-
-def _draw(images: list[np.ndarray], captions: list[str]) -> None:
-    # A character is about twice as high as it is wide.
-    for first in range(0, len(images), 4):
-        tiles = [
-            _resampled(image, _THUMBNAIL // 2, _THUMBNAIL).mean(2) for image in images[first : first + 4]
-        ]
-        for rows in zip(*tiles, strict=True):
-            print(
-                "  "
-                + "  ".join(
-                    "".join(_SHADES[int(v * len(_SHADES) / 256)] for v in row) for row in rows
-                ).rstrip()
-            )
-        print(
-            "  "
-            + "  ".join(
-                _printable(text)[:_THUMBNAIL].center(_THUMBNAIL) for text in captions[first : first + 4]
-            ).rstrip()
-        )
-
-
-def _save_picture(images: list[np.ndarray], args: argparse.Namespace) -> None:
-    if not images:
+def _save_picture(parts: list[Samples], args: argparse.Namespace) -> None:
+    if not parts:
         raise ArgumentError(f"--picture draws images, and {args.path} holds none.")
-    if args.picture.suffix.lower() != ".png":
-        raise ArgumentError(f"--picture writes PNG, so name it like {args.picture.with_suffix('.png')}.")
-    across = min(len(images), 8)
-    sheet = np.full((math.ceil(len(images) / across) * (_TILE + 2), across * (_TILE + 2), 3), 255, np.uint8)
-    for number, image in enumerate(images):
-        top, left = (place * (_TILE + 2) + 1 for place in divmod(number, across))
-        sheet[top : top + _TILE, left : left + _TILE] = _resampled(image, _TILE, _TILE)
-    with atomic_write(args.picture) as file:
-        import_extra("PIL.Image", "images").fromarray(sheet).save(file, "PNG")
+    pictures.save_picture(parts, args.picture)
     print(f"saved {args.picture}")

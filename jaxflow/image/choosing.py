@@ -37,9 +37,14 @@ def _branching(
     operations: Sequence[Operation], image: jax.Array, choices: jax.Array, settings: Element
 ) -> jax.Array:
     def step(image: jax.Array, given: Element) -> tuple[jax.Array, None]:
-        return jax.lax.switch(given[0], operations, image, given[1]), None
+        return jax.lax.switch(given[0], (*operations, _never_chosen), image, given[1]), None
 
     return jax.lax.scan(step, image, (choices, settings))[0]
+
+
+def _never_chosen(image: jax.Array, _: Element) -> jax.Array:
+    """XLA compiles a loop over small images into one kernel, at under half the speed, unless it holds a sort."""
+    return jax.lax.sort(image, 0)
 
 
 def _selecting(

@@ -19,8 +19,11 @@ def two_integers(key: keys.Seed, purpose: str, *limits: int) -> list[Array]:
 
 def random_bits(key: keys.Seed, purpose: str, *shape: int) -> jax.Array:
     """An array of uint32."""
-    places = jax.lax.iota(np.uint32, int(np.prod(shape)))
-    return keys.fold(keys.fold(keys.seed_words(key, "key"), purpose), places)[1].reshape(shape)
+    # Each axis is counted apart, since reshaping one long count would send it between the devices of a mesh.
+    places = jnp.zeros(shape, np.uint32)
+    for axis, length in enumerate(shape):
+        places = places * length + jax.lax.broadcasted_iota(np.uint32, shape, axis)
+    return keys.fold(keys.fold(keys.seed_words(key, "key"), purpose), places)[1]
 
 
 def below(bits: jax.Array, limit: Array) -> jax.Array:

@@ -47,6 +47,7 @@ def cutmix(
     _check(images, labels, alpha, "cutmix", images.ndim in (3, 4) and images.size > 0)
     if labels.ndim > 2 and labels.shape[:3] != images.shape[:3]:
         raise DataError(f"cutmix: masks of shape {labels.shape} do not fit images of shape {images.shape}.")
+    labels = labels if labels.ndim > 2 else floats(_soft(labels, num_classes, "cutmix"))
     count, height, width = images.shape[:3]
     order, *centres = random_bits(key, "cutmix", 3, count)
     partner, side = jnp.argsort(order), jnp.sqrt(beta(key, "cutmix area", alpha, count))
@@ -66,7 +67,7 @@ def cutmix(
     if labels.ndim > 2:
         return paste(images), paste(labels)
     kept = 1 - rows.sum(1) * columns.sum(1) / (height * width)
-    return paste(images), _blend(floats(_soft(labels, num_classes, "cutmix")), partner, kept)
+    return paste(images), _blend(labels, partner, kept)
 
 
 def _check(images: jax.Array, labels: jax.Array, alpha: float, name: str, is_batch: bool) -> None:

@@ -83,9 +83,14 @@ def _resized_crop(
     (top, left), (height, width) = _box(bits, image.shape[0], image.shape[1], scale, ratio)
     # Only whole rows are quick to gather, so the columns take their turn as rows.
     for start, length, count in ((top, height, size[0]), (left, width, size[1])):
-        resized = _resized_rows(image, start, length, count, interpolation, antialias)
-        image = unfused_on_cpu(functools.partial(jnp.swapaxes, resized, 0, 1))
+        image = _transposed(_resized_rows(image, start, length, count, interpolation, antialias))
     return image
+
+
+def _transposed(image: jax.Array) -> jax.Array:
+    turned = image.swapaxes(0, 1)
+    # Flat rows make a CPU really move the pixels, and not just read them out of order later.
+    return unfused_on_cpu(lambda: turned.reshape(len(turned), -1)).reshape(turned.shape)
 
 
 def _box(

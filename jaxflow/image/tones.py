@@ -3,6 +3,7 @@
 They work on **levels**: `[height, width, 1 or 3]` from 0 to 255, as uint8 or as floats.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -87,14 +88,18 @@ def sharpness(image: jax.Array, factor: jax.Array) -> jax.Array:
     """Away from a blur in which a pixel counts five times and each neighbour once. The border stays."""
     if min(image.shape[:2]) < 3:
         return image
-    lines, depth = lines_of(image)
-    values = wide_floats(lines)
-    columns = values[:-2] + values[1:-1] + values[2:]
-    total = columns[:, : -2 * depth] + columns[:, depth:-depth] + columns[:, 2 * depth :]
-    inner = lines[1:-1, depth:-depth]
-    blurred = _like(image, (total + 4 * wide_floats(inner)) / 13)
-    sharpened = unfused_on_cpu(lambda: _away_from(blurred, inner, factor))
-    return jax.lax.dynamic_update_slice(lines, sharpened, (1, depth)).reshape(image.shape)
+    # In the flat image, a neighbour is a fixed number of values away, so that each is one long slice.
+    flat, depth, row = image.reshape(-1), image.shape[2], image[0].size
+    padded = unfused_on_cpu(lambda: jnp.pad(flat, row + depth))
+    padded = padded.astype(np.int16) if image.dtype == np.uint8 else padded
+    starts = [down * row + across * depth for down in range(3) for across in range(3)]
+    around = [padded[start : start + flat.size] for start in starts]
+    blurred = _like(image, wide_floats(functools.reduce(jnp.add, around, 4 * around[4])) / 13)
+    rows, columns = np.pad(np.ones(len(image) - 2, bool), 1), np.pad(np.ones(row - 2 * depth, bool), depth)
+    inner = unfused_on_cpu(lambda: jnp.logical_and(rows[:, None], columns[None])).reshape(-1)
+    return unfused_on_cpu(lambda: jnp.where(inner, _away_from(blurred, flat, factor), flat)).reshape(
+        image.shape
+    )
 
 
 def hue(image: jax.Array, turns: jax.Array) -> jax.Array:
@@ -141,8 +146,7 @@ def auto_contrast(image: jax.Array, _: jax.Array) -> jax.Array:
 
 def equalize(image: jax.Array, _: jax.Array) -> jax.Array:
     """Each channel's levels are spread so that all are about equally common."""
-    height, width, depth = image.shape
-    lines, _depth = lines_of(_whole(image))
+    (lines, depth), width = lines_of(_whole(image)), image.shape[1]
     # Each channel has its own 256 bins.
     bins = unfused_on_cpu(lambda: lines + np.tile(np.arange(depth, dtype=np.int32) * 256, (1, width)))
     counts = jnp.zeros(depth * 256, np.int32).at[bins]
@@ -152,7 +156,7 @@ def equalize(image: jax.Array, _: jax.Array) -> jax.Array:
     spread = jnp.minimum(jax.lax.div(darker + step // 2, jnp.maximum(step, 1)), 255)
     table = unfused_on_cpu(lambda: jnp.where(step > 0, spread, np.arange(256)[None]).astype(image.dtype))
     found = table.reshape(-1).at[bins].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return found.reshape(height, width, depth)
+    return found.reshape(image.shape)
 
 
 def _like(image: jax.Array, values: jax.Array) -> jax.Array:

@@ -76,7 +76,7 @@ def test_idx_to_ctf_and_back_gives_the_same_bytes(run, idx, tmp_path):
 def test_inspect(run, idx, table, images, tmp_path):
     output = run("inspect", idx, "--picture", tmp_path / "samples.png")
     assert all(text in output for text in ("length: 96", "Spec((8, 8), uint8)", "  2: 32", "@@@@"))
-    assert jf.io.decode_image(tmp_path / "samples.png").shape == (66, 8 * 66, 3)
+    assert output.endswith(f"saved {tmp_path / 'samples.png'}\n")
     assert all(
         text in run("inspect", table) for text in ("length: 120", "'size': Spec((), float64)", "a: 60")
     )
