@@ -304,7 +304,7 @@ WORKS = {
             "Grain": Contender(grain_jpegs, ("grain",)),
             "PyTorch": Contender(torch_jpegs, ("torch",)),
         },
-        [faster(1, *LOADERS)],
+        [faster(1.1, *LOADERS)],
     ),
     "tfrecord": Work(
         "TFRecord",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from bench.consumer import check_reshuffled, check_totals, consume
@@ -27,7 +28,7 @@ WALLPAPERS = [
     ),
 ]
 SIZES = (500, 375), (500, 333), (375, 500), (500, 375)
-QUALITY = 96
+QUALITY, THINNING = 96, 16
 
 
 def draw_box(rng: np.random.Generator, height: int, width: int) -> tuple[int, int, int, int]:
@@ -56,15 +57,22 @@ def save_photographs(folder: Path, scale: float) -> None:
         image.save(folder / str(label) / f"{number}.jpg", quality=QUALITY, subsampling="4:4:4")
         top, left, rows, columns = draw_box(rng, image.height, image.width)
         crops += np.asarray(image.resize((SIDE, SIDE), box=(left, top, left + columns, top + rows)))
-    np.save(folder / "mean.npy", (crops + crops[:, ::-1]) / (2 * count))
+    np.save(folder / "mean.npy", _thinned((crops + crops[:, ::-1])[None])[0] / (2 * count))
 
 
 def _folder(rows: Rows) -> Path:
     return Path(rows.images[0]).parents[1]
 
 
+@jax.jit
+def _thinned(images: Any) -> Any:
+    return images[:, ::THINNING, ::THINNING]
+
+
 def _consume(batches: Iterable[Any]) -> Any:
-    return consume(batches, (SIDE, SIDE, 3))
+    """Whole batches go to the device. Adding up every pixel would, on JAX 0.10, take longer than decoding does."""
+    side = SIDE // THINNING
+    return consume(((_thinned(images), labels) for images, labels in batches), (side, side, 3))
 
 
 def check_crops(rows: Rows, results: list[Any]) -> None:

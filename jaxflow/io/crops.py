@@ -2,7 +2,7 @@
 
 import functools
 import math
-import numbers
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from jaxflow.io.orientation import Turn
 _TRIES = 10
 _WHOLE = ImageDecoder(3, None, "bilinear", False)
 _library = functools.cache(functools.partial(import_extra, extra="crops"))
+_this_thread = threading.local()
 
 
 class _Box(NamedTuple):
@@ -73,13 +74,13 @@ def decode_random_crop(
 
 
 def _bounds(pair: Sequence[float], name: str) -> tuple[float, float]:
-    low, high = pair if isinstance(pair, Sequence | np.ndarray) and len(pair) == 2 else (None, None)
-    are_numbers = isinstance(low, numbers.Real) and isinstance(high, numbers.Real)
-    if not (are_numbers and 0 <= low <= high < math.inf and (high if name == "scale" else low) > 0):
-        raise ArgumentError(
-            f"{name} must be two positive numbers, the least and the greatest, not {shown(pair)}."
-        )
-    return float(low), float(high)
+    try:
+        low, high = map(float, pair)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (0 <= low <= high < math.inf and (high if name == "scale" else low) > 0):
+        raise ArgumentError(f"{name} must be two positive numbers, the least and the greatest, not {pair!r}.")
+    return low, high
 
 
 def _drawn(
@@ -134,12 +135,17 @@ def _antialiased(
     pixels: np.ndarray, top: float, left: float, height: float, width: float, size: tuple[int, int]
 ) -> np.ndarray:
     """Pillow's bilinear filter to within one level, in a third of its time."""
-    resizer = _library("cykooz_resizer")
+    library = _library("cykooz_resizer")
+    if not hasattr(_this_thread, "resizer"):  # It keeps its working memory from one image to the next.
+        _this_thread.resizer = library.Resizer()
+        _this_thread.options = library.ResizeOptions(
+            library.ResizeAlg.convolution(library.FilterType.bilinear)
+        )
     window = pixels[int(top) : math.ceil(top + height), int(left) : math.ceil(left + width)]
-    kind = resizer.PixelType.U8x3 if pixels.shape[2] == 3 else resizer.PixelType.U8
-    source = resizer.ImageData(window.shape[1], window.shape[0], kind, window.tobytes())
-    result = resizer.ImageData(size[1], size[0], kind)
-    bilinear = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
-    options = resizer.ResizeOptions(bilinear, crop_box=resizer.CropBox(left % 1, top % 1, width, height))
-    resizer.Resizer().resize(source, result, options)
+    rows, columns, channels = window.shape
+    kind = library.PixelType.U8x3 if channels == 3 else library.PixelType.U8
+    source = library.ImageData(columns, rows, kind, window.reshape(rows, -1).tobytes())
+    result = library.ImageData(size[1], size[0], kind)
+    _this_thread.options.crop_box = library.CropBox(left % 1, top % 1, width, height)
+    _this_thread.resizer.resize(source, result, _this_thread.options)
     return np.frombuffer(bytearray(result.get_buffer()), np.uint8)
