@@ -19,10 +19,10 @@ import jaxflow as jf
 from jaxflow.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need weights or text that may be absent, and have tests of their own.
-TESTED_APART = {"gpt2.py", "lora.py", "pretrain.py", "resnet.py"}
-SCRIPTS = [each for each in sorted((ROOT / "examples").glob("[!_]*.py")) if each.name not in TESTED_APART]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
+# These need weights, text or photographs that may be absent, and have tests of their own.
+TESTED_APART = {"fine_tune_photographs", "gpt2", "lora", "pretrain", "resnet", "segmentation", "wallpapers"}
+SCRIPTS = [each for each in sorted((ROOT / "examples").glob("[!_]*.py")) if each.stem not in TESTED_APART]
 MODULES = [
     found.name for found in pkgutil.walk_packages(jf.__path__, "jaxflow.") if "__main__" not in found.name
 ]

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxflow as jf
-from docs import make_api
+from tests import public
 
 # Negative fractions are no size, count or seed, so whatever accepts them stays cheap.
 ARRAY = -7000.5 - np.arange(300, dtype=np.float32)
@@ -62,7 +62,7 @@ def callables(sound):
         "StringLookup": jf.preprocessing.StringLookup(),
     }
     yield "ds[]", sound["data"].__getitem__
-    for _, name, value in make_api.public():
+    for _, name, value in public.public():
         owner, _, method = name.partition(".")
         found = value if owner == "jf" else getattr(owners.get(owner), method, None)
         if callable(found) and not name.startswith(LEFT_OUT) and not name.endswith(("Error", "Warning")):

@@ -1,11 +1,11 @@
 """What programs are written against. A line of public_names.txt may be added or extended, never removed."""
 
+import re
 from pathlib import Path
 
-import pytest
-
-from docs import make_api
+import jaxflow as jf
 from jaxflow.cli import make_parser
+from tests import public
 
 
 def command_lines():
@@ -17,13 +17,16 @@ def command_lines():
 
 
 def public_lines():
-    return [*(make_api.signature(name, value) for _, name, value in make_api.public()), *command_lines()]
+    return [*(public.signature(name, value) for _, name, value in public.public()), *command_lines()]
 
 
 def test_names_signatures_and_flags_are_as_pinned():
     assert public_lines() == Path(__file__).with_name("public_names.txt").read_text().splitlines()
 
 
-def test_the_api_reference_is_current():
-    if Path(make_api.__file__).with_name("api.md").read_text(encoding="utf-8") != make_api.page():
-        pytest.fail("Run python docs/make_api.py")
+def test_the_api_reference_asks_for_every_public_name():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    returned = [f"{each.__module__}.{each.__name__}" for each in public.RETURNED]
+    assert sorted(re.findall(r"^::: (.*)", page, re.MULTILINE)) == sorted(
+        [*(f"jaxflow.{name}" for name in jf.__all__), *returned]
+    )

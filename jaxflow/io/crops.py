@@ -79,7 +79,9 @@ def _bounds(pair: Sequence[float], name: str) -> tuple[float, float]:
     except (TypeError, ValueError):
         low = high = math.nan
     if not (0 <= low <= high < math.inf and (high if name == "scale" else low) > 0):
-        raise ArgumentError(f"{name} must be two positive numbers, the least and the greatest, not {pair!r}.")
+        raise ArgumentError(
+            f"{name} must be two positive numbers, the least and the greatest, not {shown(pair)}."
+        )
     return low, high
 
 

@@ -1,12 +1,10 @@
-"""Writes api.md from the signatures and docstrings of the public names."""
+"""Everything public, with its signature."""
 
 import dataclasses
 import inspect
 import re
-import textwrap
 from collections.abc import Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import jaxflow as jf
@@ -20,11 +18,6 @@ from jaxflow.train.state import Run, TrainState
 RETURNED = DatasetIterator, Run, TrainState, LoadedModel, MinibatchData
 # What a class inherits from one of these is listed there or, for Column, is internal.
 BASES = jf.Model, jf.callbacks.Callback, jf.metrics.Metric, Column
-HEADING = """# API reference
-
-Everything public is on this page. `python docs/make_api.py` writes it from the docstrings, and `help()` also shows
-their examples. A class without `jf.` is what a function returns: use it, but do not import or build it.
-"""
 
 
 def members(cls: type) -> Iterator[tuple[str, Any]]:
@@ -72,25 +65,3 @@ def public() -> Iterator[tuple[str, str, Any]]:
         yield section, name, value
         if isinstance(value, type):
             yield from ((section, f"{value.__name__}.{each}", member) for each, member in members(value))
-
-
-def prose(value: Any) -> str:
-    """A docstring as Markdown, without its examples."""
-    text = "" if isinstance(value, int) else (inspect.getdoc(value) or "").partition(">>>")[0]
-    before, _, arguments = text.partition("Args:\n")
-    return (before + re.sub(r"(?m)^(\w+):", r"- `\1`:", textwrap.dedent(arguments))).strip()
-
-
-def page() -> str:
-    parts, current = [HEADING], None
-    for section, name, value in public():
-        if section != current:
-            parts.append(f"## {(current := section)}\n")
-        parts.append(f"**`{signature(name, value)}`**\n")
-        if text := prose(value):
-            parts.append(f"{text}\n")
-    return "\n".join(parts)
-
-
-if __name__ == "__main__":
-    Path(__file__).with_name("api.md").write_text(page(), encoding="utf-8")
