@@ -54,9 +54,10 @@ def digits() -> tuple[Dataset, Dataset]:
     They come with scikit-learn, so no network is needed; every fifth is in the test set. The data
     is E. Alpaydin and C. Kaynak's, from the UCI repository.
 
-    >>> train, test = jf.datasets.digits()
-    >>> len(train), len(test)
-    (1437, 360)
+    Examples:
+        >>> train, test = jf.datasets.digits()
+        >>> len(train), len(test)
+        (1437, 360)
     """
     data = import_extra("sklearn.datasets", "demo").load_digits()
     is_test = np.arange(len(data.target)) % 5 == 0

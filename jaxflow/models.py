@@ -21,8 +21,9 @@ __all__ = ["cnn", "mlp"]
 def mlp(sizes: Sequence[int], seed: keys.Seed = 0) -> Model:
     """Dense layers with ReLU between them. `sizes` runs from the flattened input to the output.
 
-    >>> jf.models.mlp([784, 128, 256, 10])(jnp.zeros((5, 28, 28))).shape
-    (5, 10)
+    Examples:
+        >>> jf.models.mlp([784, 128, 256, 10])(jnp.zeros((5, 28, 28))).shape
+        (5, 10)
     """
     if np.ndim(sizes) != 1 or len(sizes) < 2:
         raise ArgumentError(
@@ -37,8 +38,9 @@ def cnn(input_shape: Sequence[int], classes: int, seed: keys.Seed = 0) -> Model:
 
     `input_shape` is `(height, width)` or `(height, width, channels)`. Rows that are flat are reshaped.
 
-    >>> jf.models.cnn((28, 28), 10)(jnp.zeros((5, 28, 28))).shape
-    (5, 10)
+    Examples:
+        >>> jf.models.cnn((28, 28), 10)(jnp.zeros((5, 28, 28))).shape
+        (5, 10)
     """
     if np.ndim(input_shape) != 1 or len(input_shape) not in (2, 3):
         raise ArgumentError(

@@ -26,10 +26,11 @@ def next_token(row: Element) -> tuple[dict[str, jax.Array], jax.Array, jax.Array
     To leave prompts out of the loss, pack dicts of `ids` and a `loss_mask`. Each target's weight is then
     multiplied by its mask.
 
-    >>> rows = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[5, 6, 7], [8, 9]])).pack(6)
-    >>> inputs, targets, weight = rows.map(jf.text.next_token)[0]
-    >>> inputs["tokens"].tolist(), targets.tolist(), weight.tolist()
-    ([5, 6, 7, 8, 9], [6, 7, 8, 9, 0], [1.0, 1.0, 0.0, 1.0, 0.0])
+    Examples:
+        >>> rows = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[5, 6, 7], [8, 9]])).pack(6)
+        >>> inputs, targets, weight = rows.map(jf.text.next_token)[0]
+        >>> inputs["tokens"].tolist(), targets.tolist(), weight.tolist()
+        ([5, 6, 7, 8, 9], [6, 7, 8, 9, 0], [1.0, 1.0, 0.0, 1.0, 0.0])
     """
     if not isinstance(row, Mapping) or not row.keys() >= set(_FIELDS):
         raise DataError(
@@ -52,8 +53,9 @@ def causal_mask(segment_ids: ArrayLike) -> jax.Array:
     `mask[..., query, key]` is true where attention is allowed. Padding attends to padding, since a query with
     nothing to attend to would give NaN.
 
-    >>> jf.text.causal_mask(np.array([1, 1, 2])).astype(int).tolist()
-    [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
+    Examples:
+        >>> jf.text.causal_mask(np.array([1, 1, 2])).astype(int).tolist()
+        [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
     """
     segments = jnp.asarray(segment_ids)
     if not segments.ndim:

@@ -25,14 +25,15 @@ class Source(abc.ABC):
     If rows are stored in groups that are read together, set `blocks` to the number of rows in each group.
     Each call of `read` is then for the rows of one group.
 
-    >>> class Squares(jf.Source):
-    ...     spec = jf.Spec((), "int64")
-    ...     def __len__(self):
-    ...         return 4
-    ...     def read(self, indices):
-    ...         return indices**2
-    >>> jf.Dataset.from_source(Squares()).to_arrays().tolist()
-    [0, 1, 4, 9]
+    Examples:
+        >>> class Squares(jf.Source):
+        ...     spec = jf.Spec((), "int64")
+        ...     def __len__(self):
+        ...         return 4
+        ...     def read(self, indices):
+        ...         return indices**2
+        >>> jf.Dataset.from_source(Squares()).to_arrays().tolist()
+        [0, 1, 4, 9]
     """
 
     spec: ElementSpec

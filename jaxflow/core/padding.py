@@ -22,8 +22,9 @@ class Masked:
 class Padded:
     """Sequences padded at the end: row `i` of `data` has `length[i]` real steps.
 
-    >>> Padded(np.zeros((2, 3)), np.array([1, 3])).mask.tolist()
-    [[True, False, False], [True, True, True]]
+    Examples:
+        >>> Padded(np.zeros((2, 3)), np.array([1, 3])).mask.tolist()
+        [[True, False, False], [True, True, True]]
     """
 
     data: Any

@@ -19,8 +19,9 @@ class Ragged(Column):
     Sequence `i` is `values[offsets[i]:offsets[i + 1]]`. Both arrays may be memory maps. Give it to
     `Dataset.from_tensor_slices` for a dataset of the sequences.
 
-    >>> [row.tolist() for row in Ragged.from_list([[1, 2], [], [3]])]
-    [[1, 2], [], [3]]
+    Examples:
+        >>> [row.tolist() for row in Ragged.from_list([[1, 2], [], [3]])]
+        [[1, 2], [], [3]]
     """
 
     def __init__(self, values: Any, offsets: Any) -> None:

@@ -16,8 +16,9 @@ from jaxflow.core.errors import DataError
 class Spec:
     """The shape and dtype of one field of an element. `None` is a size that varies, and the dtype `str` is text.
 
-    >>> Spec((None, 3), "float32")
-    Spec((None, 3), float32)
+    Examples:
+        >>> Spec((None, 3), "float32")
+        Spec((None, 3), float32)
     """
 
     shape: tuple[int | None, ...]

@@ -78,9 +78,10 @@ class Dataset:
 
     Start from `range`, `from_tensor_slices` or another of the static methods.
 
-    >>> squares = jf.Dataset.range(6).map(lambda x: x * x).batch(4)
-    >>> [batch.tolist() for batch in squares]
-    [[0, 1, 4, 9], [16, 25]]
+    Examples:
+        >>> squares = jf.Dataset.range(6).map(lambda x: x * x).batch(4)
+        >>> [batch.tolist() for batch in squares]
+        [[0, 1, 4, 9], [16, 25]]
     """
 
     _stage: Stage
@@ -174,9 +175,10 @@ class Dataset:
         To change the proportions during a run, give `{first_row: weights, ...}`. `skip` and resuming are as
         quick at any position as at the start.
 
-        >>> zeros, ones = jf.Dataset.range(1), jf.Dataset.range(1, 2)
-        >>> int(jf.Dataset.mix([zeros, ones], [3, 1]).take(1024).to_arrays().sum())
-        256
+        Examples:
+            >>> zeros, ones = jf.Dataset.range(1), jf.Dataset.range(1, 2)
+            >>> int(jf.Dataset.mix([zeros, ones], [3, 1]).take(1024).to_arrays().sum())
+            256
         """
         parts, names = in_order(datasets)
         stages, settings = _combined(parts, "mix()")
@@ -268,9 +270,10 @@ class Dataset:
             executor: Where the calls run: "threads", "processes" (for code that holds the GIL), or any
                 `concurrent.futures.Executor`.
 
-        >>> words = jf.Dataset.from_tensor_slices(["a", "bc", "def"])
-        >>> words.host_map(lambda batch: [len(word) for word in batch], batch_size=2).to_arrays().tolist()
-        [1, 2, 3]
+        Examples:
+            >>> words = jf.Dataset.from_tensor_slices(["a", "bc", "def"])
+            >>> words.host_map(lambda batch: [len(word) for word in batch], batch_size=2).to_arrays().tolist()
+            [1, 2, 3]
         """
         how = checked_arguments("host_map", map_func, num_parallel_calls, random, seed, batch_size, executor)
         return self._then(host_mapped(self._stage, map_func, element_spec, *how))
@@ -287,8 +290,9 @@ class Dataset:
     ) -> "Dataset":
         """Keep the elements for which plain Python returns True. The other arguments are those of `host_map`.
 
-        >>> list(jf.Dataset.from_tensor_slices(["1", "two", "3"]).host_filter(str.isdigit))
-        ['1', '3']
+        Examples:
+            >>> list(jf.Dataset.from_tensor_slices(["1", "two", "3"]).host_filter(str.isdigit))
+            ['1', '3']
         """
         how = checked_arguments(
             "host_filter", predicate, num_parallel_calls, random, seed, batch_size, executor
@@ -319,10 +323,11 @@ class Dataset:
         `block_length` elements at its turn. `num_parallel_calls` of them are read at once, which never changes
         the order.
 
-        >>> letters = jf.Dataset.from_tensor_slices(["ab", "cde", "f"])
-        >>> mixed = letters.interleave(lambda word: jf.Dataset.from_tensor_slices(list(word)), 2)
-        >>> "".join(mixed)
-        'acbdef'
+        Examples:
+            >>> letters = jf.Dataset.from_tensor_slices(["ab", "cde", "f"])
+            >>> mixed = letters.interleave(lambda word: jf.Dataset.from_tensor_slices(list(word)), 2)
+            >>> "".join(mixed)
+            'acbdef'
         """
         workers = worker_count(num_parallel_calls)
         return self._then(interleaved(self._stage, map_func, cycle_length, block_length, workers))
@@ -381,9 +386,10 @@ class Dataset:
             seed: This stage's own seed, which is combined with the run's.
             reshuffle_each_iteration: With False the order is always the same, and depends on `seed` alone.
 
-        >>> rows = jf.Dataset.range(8).block_shuffle(4, block_size=4).batch(4)
-        >>> sorted(sorted(batch.tolist()) for batch in rows.iterate())
-        [[0, 1, 2, 3], [4, 5, 6, 7]]
+        Examples:
+            >>> rows = jf.Dataset.range(8).block_shuffle(4, block_size=4).batch(4)
+            >>> sorted(sorted(batch.tolist()) for batch in rows.iterate())
+            [[0, 1, 2, 3], [4, 5, 6, 7]]
         """
         sizes = buffer_size, block_size, lanes, batch_size
         return self._then(
@@ -434,9 +440,10 @@ class Dataset:
             groups: The group of each row, such as its patient, given in the same way. A group's rows all go to
                 one part. The parts then keep this dataset's order, and their sizes are approximate.
 
-        >>> train, test = jf.Dataset.range(6).split([0.7, 0.3], groups=["a", "a", "b", "b", "c", "c"])
-        >>> len(train), len(test)
-        (4, 2)
+        Examples:
+            >>> train, test = jf.Dataset.range(6).split([0.7, 0.3], groups=["a", "a", "b", "b", "c", "c"])
+            >>> len(train), len(test)
+            (4, 2)
         """
         return tuple(map(self._then, split(self._stage, self._settings, fractions, seed, stratify, groups)))
 
@@ -448,8 +455,9 @@ class Dataset:
         Each row is in the `test` of one pair and in the `train` of all the others. Both keep this dataset's
         order. The other arguments are those of `split`.
 
-        >>> [(len(train), len(test)) for train, test in jf.Dataset.range(10).folds(3)]
-        [(6, 4), (7, 3), (7, 3)]
+        Examples:
+            >>> [(len(train), len(test)) for train, test in jf.Dataset.range(10).folds(3)]
+            [(6, 4), (7, 3), (7, 3)]
         """
         pairs = folds(self._stage, self._settings, k, seed, stratify, groups)
         return [(self._then(train), self._then(test)) for train, test in pairs]
@@ -461,8 +469,9 @@ class Dataset:
         a function of the element, which is run over the whole dataset now. `count` is the number of rows to
         draw, by default the dataset's length.
 
-        >>> sorted(set(jf.Dataset.range(4).sample([0, 1, 0, 3], 100).to_arrays().tolist()))
-        [1, 3]
+        Examples:
+            >>> sorted(set(jf.Dataset.range(4).sample([0, 1, 0, 3], 100).to_arrays().tolist()))
+            [1, 3]
         """
         return self._then(weighted_sample(self._stage, self._settings, weights, count, seed))
 
@@ -471,8 +480,9 @@ class Dataset:
 
         For a single element, random stages use seed 0 and epoch 0.
 
-        >>> jf.Dataset.range(10, 15)[[3, 0, -1]].to_arrays().tolist()
-        [13, 10, 14]
+        Examples:
+            >>> jf.Dataset.range(10, 15)[[3, 0, -1]].to_arrays().tolist()
+            [13, 10, 14]
         """
         if isinstance(index, slice):
             return self._then(sliced(self._stage, self._settings, index))
@@ -559,9 +569,10 @@ class Dataset:
                 "split".
             buffer_size: With `split=False`, how many sequences are fitted at a time.
 
-        >>> sequences = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[1], [2, 2], [3, 3, 3]]))
-        >>> sequences.pack(4, split=False).to_arrays()["tokens"].tolist()
-        [[3, 3, 3, 1], [2, 2, 0, 0]]
+        Examples:
+            >>> sequences = jf.Dataset.from_tensor_slices(jf.Ragged.from_list([[1], [2, 2], [3, 3, 3]]))
+            >>> sequences.pack(4, split=False).to_arrays()["tokens"].tolist()
+            [[3, 3, 3, 1], [2, 2, 0, 0]]
         """
         return self._then(packed(self._stage, length, bool(split), overlong, buffer_size))
 
@@ -797,8 +808,9 @@ class Dataset:
 
         It also works inside jit. The last batch may be short, if the dataset's length is known.
 
-        >>> int(jf.Dataset.range(5).reduce(0, lambda total, x: total + x))
-        10
+        Examples:
+            >>> int(jf.Dataset.range(5).reduce(0, lambda total, x: total + x))
+            10
         """
         if not callable(f):
             raise UsageError(f"reduce() needs a function, not {shown(f)}.\n    write:  reduce(initial, f)")

@@ -28,9 +28,10 @@ def trace(fn: Callable[..., Any], *specs: Any) -> "Function":
     inputs that leave the same axis open must agree on it. Inputs are named by the parameters, and outputs
     by the keys of the dict that `fn` returns (otherwise `output`, or `output_0`, `output_1`, ...).
 
-    >>> f = jf.trace(lambda x: {"sum": x.sum(1), "max": x.max(1)}, jf.Spec((None, 2), "float32"))
-    >>> f.run({"x": [[1, 2], [3, 4]]}, "sum").tolist()
-    [3.0, 7.0]
+    Examples:
+        >>> f = jf.trace(lambda x: {"sum": x.sum(1), "max": x.max(1)}, jf.Spec((None, 2), "float32"))
+        >>> f.run({"x": [[1, 2], [3, 4]]}, "sum").tolist()
+        [3.0, 7.0]
     """
     arguments = dict(zip(parameter_names(fn, len(specs)), abstract(specs), strict=True))
     return Function(*trace_program(fn, arguments))

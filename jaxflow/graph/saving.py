@@ -52,11 +52,12 @@ def save(
     A loaded model keeps these and its `class_names`, unless they are given anew. If the weights are
     split among processes, every one of those must call this.
 
-    >>> import tempfile, os
-    >>> path = os.path.join(tempfile.mkdtemp(), "double.jf")
-    >>> jf.save(jf.Model(lambda w, x: w * x, jnp.float32(2)), path, np.zeros(1, np.float32))
-    >>> jf.load(path)(jnp.arange(3.0)).tolist()
-    [0.0, 2.0, 4.0]
+    Examples:
+        >>> import tempfile, os
+        >>> path = os.path.join(tempfile.mkdtemp(), "double.jf")
+        >>> jf.save(jf.Model(lambda w, x: w * x, jnp.float32(2)), path, np.zeros(1, np.float32))
+        >>> jf.load(path)(jnp.arange(3.0)).tolist()
+        [0.0, 2.0, 4.0]
     """
     if not isinstance(model, Model | Function):
         raise UsageError(

@@ -54,8 +54,9 @@ def color_jitter(
         value_range: The values of black and white: by default `(0, 255)` for uint8 and `(0, 1)` for floats.
             An image far outside it is an error, or comes back as NaN where it is traced.
 
-    >>> jf.image.color_jitter(0, jnp.array([[10, 200]], jnp.uint8), brightness=(1.5, 1.5)).tolist()
-    [[15, 255]]
+    Examples:
+        >>> jf.image.color_jitter(0, jnp.array([[10, 200]], jnp.uint8), brightness=(1.5, 1.5)).tolist()
+        [[15, 255]]
     """
     image = one_image(image, "color_jitter")
     pixels = with_channels(image)

@@ -27,8 +27,9 @@ def center_crop(image: Array, size: Size) -> jax.Array:
 def random_crop(key: Seed, image: Array, size: Size, *, padding: Size = 0, fill_value: Fill = 0) -> jax.Array:
     """A piece of `size` from anywhere in the image, after `padding` pixels are added on every side.
 
-    >>> jf.image.random_crop(jax.random.key(0), jnp.ones((32, 32, 3)), 32, padding=4).shape
-    (32, 32, 3)
+    Examples:
+        >>> jf.image.random_crop(jax.random.key(0), jnp.ones((32, 32, 3)), 32, padding=4).shape
+        (32, 32, 3)
     """
     image, (rows, columns) = one_image(image, "random_crop"), pair(padding, "padding", 0)
     padded = image.shape[0] + 2 * rows, image.shape[1] + 2 * columns

@@ -39,9 +39,10 @@ def cutmix(
     edges. The images keep their dtype. Labels are as for `mixup`, or are masks of the images' height and width,
     which get the same boxes pasted in.
 
-    >>> images, labels = jnp.zeros((8, 32, 32, 3), jnp.uint8), jnp.arange(8)
-    >>> jf.image.cutmix(jax.random.key(0), images, labels, num_classes=10)[1].shape
-    (8, 10)
+    Examples:
+        >>> images, labels = jnp.zeros((8, 32, 32, 3), jnp.uint8), jnp.arange(8)
+        >>> jf.image.cutmix(jax.random.key(0), images, labels, num_classes=10)[1].shape
+        (8, 10)
     """
     images, labels = jnp.asarray(images), jnp.asarray(labels)
     _check(images, labels, alpha, "cutmix", images.ndim in (3, 4) and images.size > 0)

@@ -71,9 +71,10 @@ def rand_augment(
         is_mask: Whether this is a mask of labels. It then moves as its image does, given the same key, `num_ops`,
             `magnitude` and `operations`, and keeps its own values.
 
-    >>> key, image, mask = jax.random.key(0), jnp.ones((32, 32, 3), jnp.uint8), jnp.ones((32, 32), jnp.int32)
-    >>> image = jf.image.rand_augment(key, image)
-    >>> mask = jf.image.rand_augment(key, mask, is_mask=True, fill_value=-1)
+    Examples:
+        >>> key, image, mask = jax.random.key(0), jnp.ones((32, 32, 3), jnp.uint8), jnp.ones((32, 32), jnp.int32)
+        >>> image = jf.image.rand_augment(key, image)
+        >>> mask = jf.image.rand_augment(key, mask, is_mask=True, fill_value=-1)
     """
     image, steps = one_image(image, "rand_augment"), integer(num_ops, "num_ops", 0)
     pixels, names = with_channels(image), _NAMES if operations is None else tuple(operations)

@@ -28,8 +28,9 @@ def resize(
     Integers become float32, except with "nearest". The other choices of `interpolation` are "bicubic",
     "lanczos3" and "lanczos5". Give `antialias=True` when shrinking by much.
 
-    >>> jf.image.resize(jnp.zeros((28, 28, 3), jnp.uint8), (14, 20)).shape
-    (14, 20, 3)
+    Examples:
+        >>> jf.image.resize(jnp.zeros((28, 28, 3), jnp.uint8), (14, 20)).shape
+        (14, 20, 3)
     """
     image = one_image(image, "resize")
     if interpolation not in _METHODS:
@@ -56,8 +57,9 @@ def random_resized_crop(
         interpolation: "bilinear", "bicubic", or "nearest", with which a mask keeps its own values.
         antialias: Whether a box that shrinks is averaged, as by Pillow, or only sampled.
 
-    >>> jf.image.random_resized_crop(jax.random.key(0), jnp.ones((48, 64, 3), jnp.uint8), 32).shape
-    (32, 32, 3)
+    Examples:
+        >>> jf.image.random_resized_crop(jax.random.key(0), jnp.ones((48, 64, 3), jnp.uint8), 32).shape
+        (32, 32, 3)
     """
     image, sizes = one_image(image, "random_resized_crop"), pair(size, "size")
     check_interpolation(interpolation, _METHODS[:3], image, "random_resized_crop")

@@ -14,8 +14,9 @@ def grid(images: Array, *, columns: int = 8, padding: int = 2, fill_value: Fill 
 
     `padding` pixels of `fill_value` lie between the images and around them.
 
-    >>> jf.image.grid(jnp.zeros((6, 10, 10, 3), jnp.uint8), columns=4).shape
-    (26, 50, 3)
+    Examples:
+        >>> jf.image.grid(jnp.zeros((6, 10, 10, 3), jnp.uint8), columns=4).shape
+        (26, 50, 3)
     """
     images, gap = jnp.asarray(images), integer(padding, "padding", 0)
     if images.ndim not in (3, 4) or not images.size:

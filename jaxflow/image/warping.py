@@ -55,8 +55,9 @@ def affine(
         interpolation: "bilinear", or "nearest", with which a mask keeps its own values.
         fill_value: What shows where the image is not: a number, or one for each channel.
 
-    >>> jf.image.affine(0, jnp.array([[1, 2], [3, 4]]), degrees=(90, 90), interpolation="nearest").tolist()
-    [[3, 1], [4, 2]]
+    Examples:
+        >>> jf.image.affine(0, jnp.array([[1, 2], [3, 4]]), degrees=(90, 90), interpolation="nearest").tolist()
+        [[3, 1], [4, 2]]
     """
     image = one_image(image, "affine")
     check_interpolation(interpolation, INTERPOLATIONS, image, "affine")

@@ -27,8 +27,9 @@ class Stream:
     Its elements have shape `(samples, dim)` if `sequence` is true and `(dim,)` if it is false.
     By default it is a sequence unless every sequence of the file has exactly one sample of it.
 
-    >>> jf.io.Stream("words", 2000, sparse=True, alias="x").field
-    'x'
+    Examples:
+        >>> jf.io.Stream("words", 2000, sparse=True, alias="x").field
+        'x'
     """
 
     name: str

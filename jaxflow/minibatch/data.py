@@ -29,10 +29,12 @@ class MinibatchData:
 
     @property
     def num_sequences(self) -> int:
+        """How many sequences there are."""
         return len(self.lengths)
 
     @property
     def num_samples(self) -> int:
+        """How many steps the sequences have in all, without padding."""
         return int(self.lengths.sum())
 
     @property

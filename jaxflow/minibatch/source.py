@@ -65,11 +65,12 @@ class MinibatchSource:
         cross_sweeps: If false, a sweep ends with a short minibatch, as in ANNdotNET.
         seed: The seed of the dataset's random stages.
 
-    >>> source = jf.MinibatchSource(jf.Dataset.from_tensor_slices({"x": np.arange(5)}), max_sweeps=1)
-    >>> while batch := source.next_minibatch(3):
-    ...     print(batch["x"].data.tolist(), batch["x"].sweep_end)
-    [0, 1, 2] False
-    [3, 4] True
+    Examples:
+        >>> source = jf.MinibatchSource(jf.Dataset.from_tensor_slices({"x": np.arange(5)}), max_sweeps=1)
+        >>> while batch := source.next_minibatch(3):
+        ...     print(batch["x"].data.tolist(), batch["x"].sweep_end)
+        [0, 1, 2] False
+        [3, 4] True
     """
 
     def __init__(

@@ -2,9 +2,10 @@
 
 `adapt` returns the fitted value and leaves the original as it was.
 
->>> scale = jf.preprocessing.Normalization().adapt([[1.0], [3.0]])
->>> scale([[5.0]]).tolist()
-[[3.0]]
+Examples:
+    >>> scale = jf.preprocessing.Normalization().adapt([[1.0], [3.0]])
+    >>> scale([[5.0]]).tolist()
+    [[3.0]]
 """
 
 from jaxflow.preprocessing.discretization import Discretization

@@ -26,8 +26,9 @@ class Discretization(Layer):
     whose ranks are off by at most `epsilon` of the data. `output_mode` is "int", "one_hot",
     "multi_hot" or "count".
 
-    >>> jf.preprocessing.Discretization(num_bins=4).adapt(np.arange(1, 11)).bin_boundaries
-    (2.5, 5.0, 7.5)
+    Examples:
+        >>> jf.preprocessing.Discretization(num_bins=4).adapt(np.arange(1, 11)).bin_boundaries
+        (2.5, 5.0, 7.5)
     """
 
     bin_boundaries: Any = None

@@ -74,9 +74,10 @@ class StringLookup(_Lookup):
     index 0, ahead of the `num_oov_indices` for unknown strings; with none of those, an unknown string
     is an error. `output_mode` is "int", "one_hot", "multi_hot", "count" or "tf_idf".
 
-    >>> colours = jf.preprocessing.StringLookup().adapt(["red", "blue", "red"])
-    >>> colours(["blue", "green"]).tolist(), colours.inverse()(1)
-    ([2, 0], 'red')
+    Examples:
+        >>> colours = jf.preprocessing.StringLookup().adapt(["red", "blue", "red"])
+        >>> colours(["blue", "green"]).tolist(), colours.inverse()(1)
+        ([2, 0], 'red')
     """
 
     mask_token: str | None = None
@@ -109,8 +110,9 @@ class IntegerLookup(_Lookup):
 
     Whole floats count as integers, and a gap (NaN) is unknown.
 
-    >>> jf.preprocessing.IntegerLookup().adapt([10, 9, 2, 2, 100, -5]).get_vocabulary()
-    [-1, 2, 100, 10, 9, -5]
+    Examples:
+        >>> jf.preprocessing.IntegerLookup().adapt([10, 9, 2, 2, 100, -5]).get_vocabulary()
+        [-1, 2, 100, 10, 9, -5]
     """
 
     mask_token: int | None = None

@@ -20,8 +20,9 @@ class Normalization(Layer):
     `axis` names the axes that have statistics of their own, and `None` pools everything. Give `mean`
     and `variance`, or `adapt`; either way they can be read back. `invert=True` undoes the scaling.
 
-    >>> jf.preprocessing.Normalization().adapt([[1.0, 0.0], [np.nan, 4.0], [3.0, 8.0]]).mean.tolist()
-    [2.0, 4.0]
+    Examples:
+        >>> jf.preprocessing.Normalization().adapt([[1.0, 0.0], [np.nan, 4.0], [3.0, 8.0]]).mean.tolist()
+        [2.0, 4.0]
     """
 
     axis: int | tuple[int, ...] | None = -1

@@ -29,8 +29,9 @@ def pad_sequences(
     `maxlen` defaults to the longest. As in Keras, padding goes in front, a long sequence keeps its
     end ("post" changes either), and floats are cut to integers unless `dtype` says otherwise.
 
-    >>> jf.preprocessing.pad_sequences([[1, 2, 3], [4], []], maxlen=2).tolist()
-    [[2, 3], [0, 4], [0, 0]]
+    Examples:
+        >>> jf.preprocessing.pad_sequences([[1, 2, 3], [4], []], maxlen=2).tolist()
+        [[2, 3], [0, 4], [0, 0]]
     """
     for name, side in (("padding", padding), ("truncating", truncating)):
         if side not in ("pre", "post"):
@@ -92,10 +93,11 @@ def timeseries_dataset_from_array(
     `sampling_rate` apart. Its target is `targets[i]`, so shift the targets to forecast. Both arrays
     are first cut to `[start_index:end_index]`, and may be dicts or tuples of arrays, or memory maps.
 
-    >>> x = np.arange(5)
-    >>> windows, targets = jf.preprocessing.timeseries_dataset_from_array(x, x[2:], 2)[0]
-    >>> windows.tolist(), targets.tolist()
-    ([[0, 1], [1, 2], [2, 3]], [2, 3, 4])
+    Examples:
+        >>> x = np.arange(5)
+        >>> windows, targets = jf.preprocessing.timeseries_dataset_from_array(x, x[2:], 2)[0]
+        >>> windows.tolist(), targets.tolist()
+        ([[0, 1], [1, 2], [2, 3]], [2, 3, 4])
     """
     place = "timeseries_dataset_from_array"
     rate, stride = integer(sampling_rate, "sampling_rate", 1), integer(sequence_stride, "sequence_stride", 1)

@@ -44,9 +44,10 @@ class TextVectorization(Vocabulary):
     of one string. `split` is "whitespace", "character", a function that returns a list, or `None` if
     the last axis holds tokens already. `ngrams=2` means widths 1 and 2, and a tuple lists the widths.
 
-    >>> words = jf.preprocessing.TextVectorization().adapt(["The cat sat.", "the dog, the DOG!"])
-    >>> words(["the dog saw", "cat"]).tolist()
-    [[2, 3, 1], [5, 0, 0]]
+    Examples:
+        >>> words = jf.preprocessing.TextVectorization().adapt(["The cat sat.", "the dog, the DOG!"])
+        >>> words(["the dog saw", "cat"]).tolist()
+        [[2, 3, 1], [5, 0, 0]]
     """
 
     standardize: str | Callable[[str], str] | None = "lower_and_strip_punctuation"

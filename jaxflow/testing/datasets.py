@@ -55,7 +55,8 @@ def check_dataset(dataset: "jf.Dataset | jf.Source", expected: Iterable[Element]
     `expected` is the elements at seed 0 and epoch 0, or the first few if there is no end. Without it,
     a mistake that every reader shares, such as a lost last row, cannot be seen.
 
-    >>> jf.testing.check_dataset(jf.Dataset.range(5).batch(2), expected=[[0, 1], [2, 3], [4]])
+    Examples:
+        >>> jf.testing.check_dataset(jf.Dataset.range(5).batch(2), expected=[[0, 1], [2, 3], [4]])
     """
     if not isinstance(dataset, jf.Dataset):
         with _blaming("from_source()"):

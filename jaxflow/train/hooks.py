@@ -67,9 +67,10 @@ class Callback:
     A batch hook gets the logs of that step alone, and makes the run wait for each step, so prefer `on_logs` for
     logging. An epoch hook waits once an epoch.
 
-    >>> class HalveRate(jf.callbacks.Callback):
-    ...     def on_epoch_end(self, epoch, logs):
-    ...         return self.state.replace(lr_scale=self.state.lr_scale / 2)
+    Examples:
+        >>> class HalveRate(jf.callbacks.Callback):
+        ...     def on_epoch_end(self, epoch, logs):
+        ...         return self.state.replace(lr_scale=self.state.lr_scale / 2)
     """
 
     stop_training = False

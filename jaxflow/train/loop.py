@@ -56,11 +56,12 @@ def loop(
     `validate(state)` is called after each epoch. The dict that it returns is logged with the prefix `val_`, and
     a dict within it is a named validation set. The other arguments are those of `Trainer.fit`.
 
-    >>> def step(total, batch, key):
-    ...     return total + batch.sum(), {"mean": batch.mean()}
-    >>> run = jf.loop(step, 0, jf.Dataset.range(5).batch(4), epochs=2, verbose=0)
-    >>> int(run.state), run.history
-    (20, {'mean': [2.0, 2.0]})
+    Examples:
+        >>> def step(total, batch, key):
+        ...     return total + batch.sum(), {"mean": batch.mean()}
+        >>> run = jf.loop(step, 0, jf.Dataset.range(5).batch(4), epochs=2, verbose=0)
+        >>> int(run.state), run.history
+        (20, {'mean': [2.0, 2.0]})
     """
     if not callable(step):
         raise UsageError(f"loop takes a function step(state, batch, key) first, not {type(step).__name__}.")

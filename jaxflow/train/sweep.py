@@ -59,12 +59,13 @@ def sweep(
     With `callbacks`, `checkpoint` or `mesh`, the runs go one after another. `callbacks` may be a
     function like `make`, and each run's checkpoints go in a folder of its own.
 
-    >>> def make(seed, rate):
-    ...     return jf.Trainer(optax.sgd(rate), optax.squared_error), jf.models.mlp([1, 1], seed=seed)
-    >>> x = np.linspace(-1, 1, 64)[:, None]
-    >>> runs = jf.sweep(make, (x, x), seeds=[0, 1], hyperparams={"rate": [0.0, 0.3]}, epochs=9, verbose=0)
-    >>> min(runs, key=lambda run: run.history["loss"][-1]).hyperparams
-    {'rate': 0.3}
+    Examples:
+        >>> def make(seed, rate):
+        ...     return jf.Trainer(optax.sgd(rate), optax.squared_error), jf.models.mlp([1, 1], seed=seed)
+        >>> x = np.linspace(-1, 1, 64)[:, None]
+        >>> runs = jf.sweep(make, (x, x), seeds=[0, 1], hyperparams={"rate": [0.0, 0.3]}, epochs=9, verbose=0)
+        >>> min(runs, key=lambda run: run.history["loss"][-1]).hyperparams
+        {'rate': 0.3}
     """
     defaults = Trainer.fit.__kwdefaults__ or {}
     known = set(defaults) - {"seed"}

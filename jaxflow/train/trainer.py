@@ -49,12 +49,13 @@ class Trainer:
         microbatches: Accumulate gradients over this many parts of each batch, to save memory. Row `i` goes to
             part `i % microbatches`. There is still one update, the same as for the whole batch.
 
-    >>> model = jf.Model(lambda w, x: w * x, jnp.float32(0))
-    >>> trainer = jf.Trainer(optax.sgd(0.1), optax.squared_error)
-    >>> x = np.linspace(-1, 1, 64)
-    >>> run = trainer.fit(model, (x, 3 * x), epochs=20, batch_size=8, verbose=0)
-    >>> round(float(run.model.params), 3)
-    3.0
+    Examples:
+        >>> model = jf.Model(lambda w, x: w * x, jnp.float32(0))
+        >>> trainer = jf.Trainer(optax.sgd(0.1), optax.squared_error)
+        >>> x = np.linspace(-1, 1, 64)
+        >>> run = trainer.fit(model, (x, 3 * x), epochs=20, batch_size=8, verbose=0)
+        >>> round(float(run.model.params), 3)
+        3.0
     """
 
     def __init__(
@@ -185,11 +186,12 @@ class Trainer:
         made of `jf.testing.absent_gpus`. The other arguments are as in `fit`. If batches differ in shape, this
         is the program for the first.
 
-        >>> trainer = jf.Trainer(optax.adam(0.1), optax.squared_error)
-        >>> x = np.zeros((64, 1000), np.float32)
-        >>> lowered = trainer.lower(lambda: jf.Model(lambda w, x: x @ w, jnp.eye(1000)), (x, x))
-        >>> lowered.compile().memory_analysis().alias_size_in_bytes // 10**6  # the weights and Adam's moments
-        12
+        Examples:
+            >>> trainer = jf.Trainer(optax.adam(0.1), optax.squared_error)
+            >>> x = np.zeros((64, 1000), np.float32)
+            >>> lowered = trainer.lower(lambda: jf.Model(lambda w, x: x @ w, jnp.eye(1000)), (x, x))
+            >>> lowered.compile().memory_analysis().alias_size_in_bytes // 10**6  # the weights and Adam's moments
+            12
         """
         model = model_of(model, mesh)
         placement, hooks = Placement(mesh, model), Hooks(callbacks, ReadOnlyHost(model))
@@ -253,11 +255,12 @@ class Trainer:
 
         `data` is a dataset of batches, or one batch. Only its shapes are used.
 
-        >>> trainer, model = jf.Trainer(optax.sgd(0.1), optax.squared_error), jf.Model(jnp.multiply, 2.0)
-        >>> data = jf.Dataset.from_tensor_slices(np.ones(5), np.zeros(5)).batch(2)
-        >>> empty = trainer.empty_totals(model, data)
-        >>> trainer.result(data.reduce(empty, lambda totals, batch: trainer.test_step(model, batch, totals)))
-        {'loss': 4.0}
+        Examples:
+            >>> trainer, model = jf.Trainer(optax.sgd(0.1), optax.squared_error), jf.Model(jnp.multiply, 2.0)
+            >>> data = jf.Dataset.from_tensor_slices(np.ones(5), np.zeros(5)).batch(2)
+            >>> empty = trainer.empty_totals(model, data)
+            >>> trainer.result(data.reduce(empty, lambda totals, batch: trainer.test_step(model, batch, totals)))
+            {'loss': 4.0}
         """
         batch = usual_batch(data, None) if isinstance(data, Dataset) else data
         if batch is None:

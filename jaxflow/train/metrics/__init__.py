@@ -1,9 +1,10 @@
 """Metrics to give to `Trainer`, or to use by themselves. They are immutable, and their methods are pure.
 
->>> metric = jf.metrics.Accuracy()
->>> state = metric.update(metric.init(), jnp.array([[2.0, 1.0], [0.0, 3.0]]), jnp.array([0, 0]))
->>> float(metric.result(state))
-0.5
+Examples:
+    >>> metric = jf.metrics.Accuracy()
+    >>> state = metric.update(metric.init(), jnp.array([[2.0, 1.0], [0.0, 3.0]]), jnp.array([0, 0]))
+    >>> float(metric.result(state))
+    0.5
 """
 
 from jaxflow.train.metrics.auc import AUC

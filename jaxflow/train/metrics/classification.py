@@ -184,9 +184,10 @@ class MeanIoU(_PerClass):
     Pixels labelled `ignore`, such as 255, do not count; if that is a class, it is left out of the mean too.
     `average` and `threshold` are as in `Precision`.
 
-    >>> metric, scores = jf.metrics.MeanIoU(2, ignore=255), jnp.eye(2)[jnp.array([0, 0, 1, 1])]
-    >>> float(metric.result(metric.update(metric.init(), scores, jnp.array([0, 1, 1, 255]))))
-    0.5
+    Examples:
+        >>> metric, scores = jf.metrics.MeanIoU(2, ignore=255), jnp.eye(2)[jnp.array([0, 0, 1, 1])]
+        >>> float(metric.result(metric.update(metric.init(), scores, jnp.array([0, 1, 1, 255]))))
+        0.5
     """
 
     num_classes: int = field()

@@ -122,9 +122,10 @@ class Average(Metric):
 class Mean(Average):
     """The weighted mean of all entries of `fn(outputs, targets)`, which is unreduced, as optax's losses are.
 
-    >>> metric = jf.metrics.Mean(optax.squared_error)
-    >>> float(metric.result(metric.update(metric.init(), jnp.array([1.0, 3.0]), jnp.zeros(2))))
-    5.0
+    Examples:
+        >>> metric = jf.metrics.Mean(optax.squared_error)
+        >>> float(metric.result(metric.update(metric.init(), jnp.array([1.0, 3.0]), jnp.zeros(2))))
+        5.0
     """
 
     fn: Callable[[Outputs, Targets], Array]

@@ -18,9 +18,10 @@ class Perplexity(ClassMetric):
 
     Outputs are logits, or probabilities with `from_logits=False`. Give padding and prompts weight 0.
 
-    >>> metric = jf.metrics.Perplexity()
-    >>> round(float(metric.result(metric.update(metric.init(), jnp.zeros((2, 5, 8)), jnp.ones((2, 5), int)))), 3)
-    8.0
+    Examples:
+        >>> metric = jf.metrics.Perplexity()
+        >>> round(float(metric.result(metric.update(metric.init(), jnp.zeros((2, 5, 8)), jnp.ones((2, 5), int)))), 3)
+        8.0
     """
 
     from_logits: bool = True

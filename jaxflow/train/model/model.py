@@ -47,11 +47,12 @@ class Model:
 
     For dropout or batch norm, use `Model.stateful`. For a library's module, use `from_flax` or `from_equinox`.
 
-    >>> model = jf.Model(lambda params, x: x * params["scale"], {"scale": jnp.float32(2)})
-    >>> model(jnp.arange(3)).tolist()
-    [0.0, 2.0, 4.0]
-    >>> model.replace(params={"scale": jnp.float32(3)}).predict(np.arange(3)).tolist()
-    [0.0, 3.0, 6.0]
+    Examples:
+        >>> model = jf.Model(lambda params, x: x * params["scale"], {"scale": jnp.float32(2)})
+        >>> model(jnp.arange(3)).tolist()
+        [0.0, 2.0, 4.0]
+        >>> model.replace(params={"scale": jnp.float32(3)}).predict(np.arange(3)).tolist()
+        [0.0, 3.0, 6.0]
     """
 
     __slots__ = ("__weakref__", "_forward", "_params", "_patterns", "_state")
@@ -129,9 +130,10 @@ class Model:
         The names are those of `save_weights`. Frozen parameters get no gradient and no optimiser state, `fit`
         does not copy them, and a checkpoint holds only their digests. `train_only("*")` trains all again.
 
-        >>> model = jf.models.mlp([4, 8, 2]).train_only("1.*")
-        >>> model
-        Model(58 parameters, of which 18 are trained, 0 values of state)
+        Examples:
+            >>> model = jf.models.mlp([4, 8, 2]).train_only("1.*")
+            >>> model
+            Model(58 parameters, of which 18 are trained, 0 values of state)
         """
         static = _PartlyFrozen(self._forward, freezing.checked(patterns, self._forward, self._params))
         return self.tree_unflatten(static, (self._params, self._state))
@@ -230,11 +232,12 @@ class Model:
                 are ignored. A wrong shape is always an error.
             storage_options: For fsspec, if `path` is a URL.
 
-        >>> jf.Model(jnp.dot, {"w": jnp.ones((2, 3))}).save_weights("dense.safetensors")
-        >>> model = jf.Model(jnp.dot, {"kernel": jnp.zeros((3, 2))})
-        >>> model = model.load_weights("dense.safetensors", rename=lambda name, array: ("kernel", array.T))
-        >>> float(model.params["kernel"].sum())
-        6.0
+        Examples:
+            >>> jf.Model(jnp.dot, {"w": jnp.ones((2, 3))}).save_weights("dense.safetensors")
+            >>> model = jf.Model(jnp.dot, {"kernel": jnp.zeros((3, 2))})
+            >>> model = model.load_weights("dense.safetensors", rename=lambda name, array: ("kernel", array.T))
+            >>> float(model.params["kernel"].sum())
+            6.0
         """
         leaves = weights.load(self._named_arrays(), path, rename, strict, storage_options)
         return jax.tree.structure(self).unflatten(leaves)

@@ -38,10 +38,11 @@ def fsdp(
             model of shapes, the result holds shapes, for `trainer.lower`.
         min_size: An array with fewer values stays whole on every device.
 
-    >>> model = jf.fsdp(lambda: jf.models.mlp([784, 128, 10]))
-    >>> kernel = model.params[0]["kernel"]
-    >>> kernel.sharding.shard_shape(kernel.shape) == (784 // jax.device_count(), 128)
-    True
+    Examples:
+        >>> model = jf.fsdp(lambda: jf.models.mlp([784, 128, 10]))
+        >>> kernel = model.params[0]["kernel"]
+        >>> kernel.sharding.shard_shape(kernel.shape) == (784 // jax.device_count(), 128)
+        True
     """
     min_size = integer(min_size, "min_size", 0)
     if not isinstance(mesh, Mesh | None) and mesh != "auto":

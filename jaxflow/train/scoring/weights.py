@@ -25,12 +25,13 @@ class Weighted:
     leading axes of `values`, and entries of weight 0 never count. If `values` is a scalar, it is taken as a
     mean already, and `weight` is the number of things that it averages, such as tokens.
 
-    >>> def objective(model, batch, *, key, step, training):
-    ...     return jf.Weighted(model(batch["x"]), batch["weight"]), model, {}
-    >>> trainer = jf.Trainer(optax.sgd(0.1), objective=objective)
-    >>> data = {"x": np.array([1.0, 5.0]), "weight": np.array([3.0, 1.0])}
-    >>> trainer.evaluate(jf.Model(lambda w, x: w * x, 1.0), data, verbose=0)
-    {'loss': 2.0}
+    Examples:
+        >>> def objective(model, batch, *, key, step, training):
+        ...     return jf.Weighted(model(batch["x"]), batch["weight"]), model, {}
+        >>> trainer = jf.Trainer(optax.sgd(0.1), objective=objective)
+        >>> data = {"x": np.array([1.0, 5.0]), "weight": np.array([3.0, 1.0])}
+        >>> trainer.evaluate(jf.Model(lambda w, x: w * x, 1.0), data, verbose=0)
+        {'loss': 2.0}
     """
 
     values: ArrayLike
