@@ -95,6 +95,8 @@ def pyarrow_by_hand(shards: Shards) -> Pass:
 def hugging_face(shards: Shards) -> Pass:
     import datasets
 
+    # It would sleep for five seconds after each pass, which a real corpus would not notice.
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     data = datasets.load_dataset(
         "parquet", data_files=shards.paths, split="train", streaming=True, cache_dir=shards.folder / "cache"
     )
