@@ -13,12 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxflow as jf
 from jaxflow.cli import main
 
 ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "examples" / "README.md"]
 # These need weights, text or photographs that may be absent, and have tests of their own.
 TESTED_APART = {"fine_tune_photographs", "gpt2", "lora", "pretrain", "resnet", "segmentation", "wallpapers"}
@@ -40,14 +43,37 @@ def can_run(code):
         return False
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_page(page):
     namespace = {"__name__": __name__}
     for block in filter(lambda block: can_run(block[1]), blocks(page)):
         lines_before = "\n" * block.string.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], page, "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != README], ids=lambda page: page.name
+)
+def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page)
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_readme_run(tmp_path):
+    for name in "web", "code":
+        (tmp_path / "corpus" / name).mkdir(parents=True)
+        pq.write_table(pa.table({"text": [name * 100] * 30}), tmp_path / "corpus" / name / "0.parquet")
+
+    def tokenize(rows):
+        return jf.Ragged.from_list([[ord(letter) - ord("a") for letter in text] for text in rows["text"]])
+
+    def make_model():
+        return jf.Model(lambda table, inputs: table[inputs["tokens"]], jnp.zeros((28, 28)))
+
+    run = run_page(README)["pretrain"](tmp_path / "corpus", tmp_path / "work", tokenize, make_model, 20)
+    assert np.log(28) > run.logs["loss"][0] > run.logs["loss"][1]
 
 
 @pytest.mark.slow
@@ -81,6 +107,7 @@ def test_links_lead_somewhere(page):
             ]
 
 
+@pytest.mark.slow
 def test_docstring_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jf": jf, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
