@@ -216,6 +216,11 @@ def content_of(
             f"{caller} takes an image's bytes or its path, not a dict of {list(file)}.\n"
             '    for a Hugging Face image, write:  row["image"]["bytes"]'
         )
+    if isinstance(file, np.ndarray):
+        raise UsageError(
+            f"{caller} takes an image's bytes or its path, not an array of shape {file.shape}.\n"
+            "    for the bytes of a folder's files, write:  read_image_folder(path, decode=False)"
+        )
     location = locate(file, storage_options)
     return location.read_bytes(), str(location)
 

@@ -215,3 +215,15 @@ def test_a_damaged_file_in_a_folder_is_named_and_can_be_skipped(tmp_path, file_o
     assert len(list(crops.ignore_errors())) == 1
     with pytest.raises(jf.ArgumentError, match="decode_random_crop"):
         jf.io.read_image_folder(tmp_path, decode=False, image_size=8)
+
+
+@pytest.mark.parametrize(
+    ("decode", "random", "advice"), [(True, True, "decode=False"), (False, False, "random=True")]
+)
+def test_a_wrong_call_is_not_blamed_on_the_record(tmp_path, decode, random, advice):
+    (tmp_path / "cats").mkdir()
+    Image.new("RGB", (9, 9)).save(tmp_path / "cats" / "0.jpg")
+    files = jf.io.read_image_folder(tmp_path, decode=decode)
+    with pytest.raises(jf.RecordError, match=advice) as caught:
+        list(files.host_map(lambda rng, data, label: jf.io.decode_random_crop(rng, data, 4), random=random))
+    assert "ignore_errors" not in str(caught.value)

@@ -289,9 +289,14 @@ def _host_dtype(spec: Spec) -> Array:
 
 
 def record_error(label: str, record: str, error: Exception) -> RecordError:
-    failure = RecordError(
-        f"{label} failed on {record}: {type(error).__name__}: {error}\n"
-        "    repair the record, or skip such records with ignore_errors()"
-    )
+    advice = "\n    repair the record, or skip such records with ignore_errors()"
+    # Where the call is at fault, skipping would lose every record.
+    if isinstance(error, UsageError):
+        advice = ""
+    elif isinstance(error, TypeError) and "positional argument" in str(error):
+        advice = (
+            "\n    a tuple's fields are passed as separate arguments, after a generator only with random=True"
+        )
+    failure = RecordError(f"{label} failed on {record}: {type(error).__name__}: {error}{advice}")
     failure.__cause__ = error
     return failure
