@@ -70,8 +70,9 @@ def label_in(sample: Element, field: str | None) -> str | None:
         value = sample[1] if isinstance(sample, tuple) and len(sample) > 1 else None
     if isinstance(value, bytes | str):
         return (value.decode(errors="replace") if isinstance(value, bytes) else value).strip()
-    is_number = isinstance(value, np.ndarray | np.generic) and value.size == 1
-    return as_names(np.ravel(value))[0] if is_number else None
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        return as_names(np.ravel(value))[0]
+    return None
 
 
 def thumbnails(images: Sequence[np.ndarray], captions: Sequence[str]) -> Iterator[str]:

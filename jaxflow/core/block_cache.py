@@ -279,9 +279,8 @@ class BlockCache:
             if len(places := places[has]):
                 found.append((piece, places, own[has]))
                 is_missing[low:high] &= ~has
-        if len(found) == 1 and len(found[0][1]) == len(
-            rows
-        ):  # It will not be merged, so it must be in order.
+        if len(found) == 1 and len(found[0][1]) == len(rows):
+            # It will not be merged, so it must be in order.
             piece, _, own = found[0]
             found = [(piece, np.arange(len(rows)), own[np.argsort(order)])]
         return found, order[is_missing]
@@ -320,11 +319,11 @@ class BlockCache:
         first, stop = (np.searchsorted(edges, [low, high], side="right") - [1, 0]).tolist()
         seen = rows if len(rows) > _FEW or previous is None else np.append(previous, rows)
         ascends = 4 * np.count_nonzero(seen[1:] < seen[:-1]) < len(seen) - 1
-        is_in_order = ascends and _are_neighbours(np.searchsorted(edges, seen, side="right"))
+        is_in_order = bool(ascends) and _are_neighbours(np.searchsorted(edges, seen, side="right"))
         if stop - first <= 2:  # A block that must be read whole is worth keeping in any order.
             is_worth_it = is_in_order or column.reads_whole_blocks
         else:
-            is_worth_it = is_in_order and self._guess(column, edges[stop] - edges[first]) <= self._budget
+            is_worth_it = is_in_order and self._guess(column, int(edges[stop] - edges[first])) <= self._budget
         if not is_worth_it:
             return False
 

@@ -7,7 +7,7 @@ import functools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +32,7 @@ FLOAT8 = {
     "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
     "F8_E8M0": jnp.float8_e8m0fnu,
 }
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
     **{"BOOL": bool, "BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"},
     **FLOAT8,

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ def color_jitter(
     turns = around(0, hue, "hue")
     if np.abs(turns).max() > 0.5:
         raise ArgumentError(f"hue is a share of a turn, from -0.5 to 0.5, not {shown(hue)}.")
-    factors = {
+    factors: dict[Callable[[Array, Array], Array], tuple[float, float]] = {
         tones.brightness: _factors(brightness, "brightness"),
         tones.contrast: _factors(contrast, "contrast"),
         tones.saturation: _factors(saturation, "saturation"),

@@ -149,8 +149,8 @@ def equalize(image: jax.Array, _: jax.Array) -> jax.Array:
     (lines, depth), width = lines_of(_whole(image)), image.shape[1]
     # Each channel has its own 256 bins.
     bins = unfused_on_cpu(lambda: lines + np.tile(np.arange(depth, dtype=np.int32) * 256, (1, width)))
-    counts = jnp.zeros(depth * 256, np.int32).at[bins]
-    counts = counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(depth, 256)
+    chosen = jnp.zeros(depth * 256, np.int32).at[bins]
+    counts = chosen.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(depth, 256)
     darker = counts.cumsum(1, np.int32) - counts
     step = jnp.where(counts > 0, darker, 0).max(1, keepdims=True) // 255
     spread = jnp.minimum(jax.lax.div(darker + step // 2, jnp.maximum(step, 1)), 255)

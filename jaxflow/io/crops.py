@@ -70,7 +70,7 @@ def decode_random_crop(
         if crop is not None:
             return np.ascontiguousarray(turn.upright(crop))
     pixels = _WHOLE.decode(content, place)
-    return _resized(pixels, _drawn(draws, *pixels.shape[:2], scale, ratio), 1, size, antialias)
+    return _resized(pixels, _drawn(draws, pixels.shape[0], pixels.shape[1], scale, ratio), 1, size, antialias)
 
 
 def _bounds(pair: Sequence[float], name: str) -> tuple[float, float]:
@@ -122,7 +122,8 @@ def _resized(
 ) -> np.ndarray:
     """The window, in RGB, from pixels that are already smaller than the image by `reduction`."""
     resize = _antialiased if antialias else _aliased
-    crop = resize(pixels, *(each / reduction for each in box), size).reshape(*size, -1)
+    top, left, height, width = (each / reduction for each in box)
+    crop = resize(pixels, top, left, height, width, size).reshape(*size, -1)
     return crop if crop.shape[2] == 3 else np.concatenate([crop] * 3, axis=2)
 
 

@@ -65,7 +65,7 @@ class ParsedLines:
             self.faults.append(Finding(self._lines[fields], text if isinstance(text, str) else text()))
 
     def _excerpt(self, field: int) -> str:
-        return self._tokens.excerpt(self._starts[field], self._stops[field])
+        return self._tokens.excerpt(int(self._starts[field]), int(self._stops[field]))
 
     def _read_ids(self, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts = self._bounds[fields + 1] - self._bounds[fields]

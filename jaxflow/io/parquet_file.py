@@ -76,6 +76,7 @@ class ParquetFile:
         pq, chosen = import_extra("pyarrow.parquet", "tables"), slice(groups.start, groups.stop)
         ranges = [each for name in names for each in self._chunks[name][chosen][["start", "stop"]].tolist()]
         first, last = self._offsets[[groups.start, groups.stop]].tolist()
+        described: bytes | memoryview
         if self._footer is None:
             start = self.file.size - self.footer_size
             *contents, described = self.file.view_ranges([*ranges, (start + first, start + last)], _GAP_BYTES)

@@ -234,7 +234,7 @@ class _Features(Decoder):
         for name, value in {**gaps, **defaults}.items():
             try:
                 dtype = object if specs[name].dtype.kind in "SU" else specs[name].dtype
-                self.defaults[name] = np.broadcast_to(np.asarray(value, dtype), specs[name].shape)  # type: ignore[arg-type]
+                self.defaults[name] = np.broadcast_to(np.asarray(value, dtype), specs[name].shape)  # type: ignore[arg-type, type-var]
             except (KeyError, TypeError, ValueError, OverflowError):
                 raise ArgumentError(
                     f"The default {shown(value)} of {name!r} must fit a feature of fixed shape among {dict(specs)}."

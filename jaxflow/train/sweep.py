@@ -212,7 +212,8 @@ class _Together:
 
     def _first_states(self, points: list[Point]) -> tuple[list[TreeDef], list[list[jax.Array]], Shared]:
         """The structure of each run's state, its own leaves, and the rest."""
-        structures, runs = [], []
+        structures: list[TreeDef] = []
+        runs: list[list[jax.Array]] = []
         for seed, hyperparams in points:
             trainer, model = _make(self.make, seed, hyperparams)
             state = trainer.init(model, seed)

@@ -31,7 +31,7 @@ def checked(patterns: Patterns, forward: object, params: Params) -> Patterns:
 
 def are_frozen(patterns: Patterns, forward: object, params: Params) -> tuple[bool, ...]:
     """For each leaf of `params`."""
-    return _are_frozen(patterns, type(forward), jax.tree.structure(params))
+    return _are_frozen(patterns, type(forward), jax.tree.structure(params))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(32)  # A run asks at every dispatch.

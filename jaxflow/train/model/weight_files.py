@@ -51,10 +51,9 @@ def write_weights(
     if len(runs) < 2:
         write_tensors(target / _WHOLE, shapes, values, _METADATA)
     else:
-        tag = (
-            f"-{uuid.uuid4().hex[:8]}" if old else ""
-        )  # The old index needs its shards until it is replaced.
-        homes = {}
+        # The old index needs its shards until it is replaced.
+        tag = f"-{uuid.uuid4().hex[:8]}" if old else ""
+        homes: dict[str, str] = {}
         for number, names in enumerate(runs, 1):
             shard = target / f"model-{number:05d}-of-{len(runs):05d}{tag}.safetensors"
             part = {name: shapes[name] for name in names}

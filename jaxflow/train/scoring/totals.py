@@ -55,7 +55,7 @@ class Scores(NamedTuple):
 
     losses: dict[str, Share]
     logs: dict[str, Share]
-    metric_inputs: dict[str, Compared | list[Compared] | Measured]  # the last two for a batch in parts
+    metric_inputs: Mapping[str, Compared | list[Compared] | Measured]  # the last two for a batch in parts
     bad_label: Array = None
     hid_nan: Array = None  # whether a weight of 0 kept a NaN out of a finite loss; None without weights
     gradients: Params = None  # what the optimiser was given; read only at the steps that log their norm

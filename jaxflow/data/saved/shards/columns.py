@@ -188,7 +188,7 @@ class ShardColumn(LazyColumn):
             raise self._damaged(blocks[-1 - len(list(unread))], "has text that is not UTF-8") from None
 
     def _damaged(self, block: int, cause: str) -> Exception:
-        return self._pages.damaged(self._pages.shard_of[block], f"{self._field.name} {cause}")
+        return self._pages.damaged(int(self._pages.shard_of[block]), f"{self._field.name} {cause}")
 
 
 def columns_of(folder: Location, manifest: Manifest) -> list[ShardColumn]:

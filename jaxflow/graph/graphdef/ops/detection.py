@@ -36,7 +36,7 @@ def _suppress(
     kept_scores = []
     while len(kept) < limit and candidates.size:
         best = scores.argmax()
-        kept.append(candidates[best])
+        kept.append(int(candidates[best]))
         kept_scores.append(scores[best])
         box = rows[:, best, None]
         height, width = np.maximum(np.minimum(rows[2:4], box[2:4]) - np.maximum(rows[:2], box[:2]), 0)
