@@ -7,7 +7,7 @@ from bench.catalogue import WORKS
 from bench.figures import table
 from bench.verdicts import median, rounded, verdicts
 
-CHARTED = "fashion", "fashion-jit", "filter", "cifar", "mlp", "mlp-flip"
+CHARTED = "fashion", "cifar", "mlp", "tokens", "mixture", "parquet", "crops", "crops-aliased"
 
 
 def _row(name: str, result: dict[str, Any], results: dict[str, Any]) -> list[str]:

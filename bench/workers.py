@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -90,6 +91,14 @@ def jaxflow_checksums(inputs: Texts, prefetch: int = -1, **how: Any) -> Pass:
     return lambda _: _totals(data.as_numpy_iterator())
 
 
+def pool_by_hand(inputs: Texts) -> Pass:
+    def run(_: int) -> Any:
+        with multiprocessing.get_context("spawn").Pool(2) as pool:
+            return _totals(pool.imap(functools.partial(checksum, steps=inputs.steps), inputs.texts, 256))
+
+    return run
+
+
 def one_core(inputs: Texts) -> Pass:
     texts = inputs.texts[: int(len(inputs.texts) * ONE_CORE_SHARE)]
     return lambda _: _totals(checksum(text, inputs.steps) for text in texts)
@@ -141,6 +150,7 @@ WORKS = {
         40_000,
         {
             "jaxflow": _jaxflow(num_parallel_calls=2, executor="processes"),
+            "a pool by hand": Contender(pool_by_hand),
             "one core": Contender(one_core, share=ONE_CORE_SHARE),
         },
         faster(1.7, "one core"),
