@@ -199,7 +199,7 @@ class _RawDecoder(ImageDecoder):
 def image_size_of(size: int | Sequence[int], name: str) -> tuple[int, int]:
     sides = tuple(size) if type(size) is not int and np.ndim(size) else (size, size)  # type: ignore[arg-type]
     if len(sides) != 2:
-        raise ArgumentError(f"{name} must be (height, width), not {sides}.")
+        raise ArgumentError(f"{name} must be (height, width), not {shown(sides)}.")
     return integer(sides[0], name, 1), integer(sides[1], name, 1)
 
 

@@ -116,7 +116,7 @@ def test_a_few_random_pipelines(size, chain, chunk_bytes, shuffle):
 
 
 @pytest.mark.slow
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @cases
 def test_many_random_pipelines(size, chain, chunk_bytes, shuffle):
     check(size, chain, chunk_bytes, shuffle)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import jax
 
-from jaxflow.core.errors import ArgumentError, UsageError
+from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.train.aliases import Params, TreeDef
 from jaxflow.train.model.names import listed, parameter_names
 
@@ -16,7 +16,7 @@ def checked(patterns: Patterns, forward: object, params: Params) -> Patterns:
     """A user's patterns, in a form that is equal for equal choices."""
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise UsageError(
-            f"train_only takes one or more patterns, each a string, not {patterns!r}.\n"
+            f"train_only takes one or more patterns, each a string, not {shown(patterns)}.\n"
             '    write:  model.train_only("head.*", "*.bias")'
         )
     names = parameter_names(forward, params)
