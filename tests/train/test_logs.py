@@ -74,14 +74,20 @@ def test_each_log_has_the_exact_figures_of_its_steps():
     assert list(run.history) == ["loss", "accuracy"]
 
 
-def test_logging_compiles_nothing_and_changes_no_bit(caplog):
-    plain = fit(steps=20)
+def test_one_program_serves_every_interval_and_logging_changes_no_bit(caplog):
+    plain, _ = fit(steps=20), fit(steps=20, log_every=2)
     with jax.log_compiles():
         runs = [fit(Listen(), steps=20, log_every=every) for every in (1, 7)]
     assert not [message for message in caplog.messages if message.startswith("Compiling")]
     for run in runs:
         assert_same_bits((run.state, run.history), (plain.state, plain.history))
     assert plain.logs == {}
+
+
+def test_only_a_run_with_logs_takes_the_norm():
+    trainer = classifier(optax.sgd(0.1))
+    plain, logged = (trainer.lower(linear_model(), DATA, log_every=every).as_text() for every in (None, 5))
+    assert "sqrt" in logged and "sqrt" not in plain
 
 
 def test_a_run_that_keeps_crashing_logs_each_step_once(tmp_path):

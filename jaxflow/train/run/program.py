@@ -67,16 +67,13 @@ class Plan(NamedTuple):
     steps: int  # between two waits for the device
     weighted: bool  # whether the step sets `Scores.hid_nan`
     has_gradients: bool
-    on_cpu: bool
 
     def carried(self, step: int, every: int | None) -> Carried | None:
         """What a training program is first given for step logs, or None if it is compiled without them.
 
-        On a CPU they cost next to nothing until they are asked for, so one program serves with and without.
+        Keeping the gradients for their norm costs a small model on a CPU up to a tenth, even in steps with no log.
         """
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.totals))
-        is_free = self.on_cpu and size <= windows.SMALL_BYTES
-        return windows.first_carried(self.totals, step, every) if every or is_free else None
+        return windows.first_carried(self.totals, step, every) if every else None
 
     def count_for(self, steps: int) -> int | None:
         """The `Mode.steps` of the next dispatch, when `steps` are to be taken."""
@@ -155,7 +152,7 @@ class StepProgram:
         looped = not convolves if platform == "cpu" else steps >= COUNTED_STEPS
         counts = (1,) if not looped else None if platform == "cpu" else (COUNTED_STEPS, 1)
         weighted, has_gradients = scores.hid_nan is not None, scores.gradients is not None
-        return Plan(after, empty, looped, counts, steps, weighted, has_gradients, platform == "cpu")
+        return Plan(after, empty, looped, counts, steps, weighted, has_gradients)
 
     def _run(
         self,

@@ -16,7 +16,6 @@ from jaxflow.train.scoring.totals import Totals
 
 Table: TypeAlias = dict[str, Array]  # by dtype, with a row for each window
 
-SMALL_BYTES = 2**12  # a window of this size costs a step nothing that can be measured
 _MOST_WINDOWS, _TABLE_BYTES = 64, 2**18
 
 
@@ -63,10 +62,10 @@ def empty_window(totals: Totals) -> Window:
     return Window(totals._replace(diverged=None), zero, zero, np.int32(0))
 
 
-def first_carried(totals: Totals, step: int, every: int | None) -> Carried:
-    """For a run that is at `step`, given empty `totals`. With no `every`, the first window never ends."""
+def first_carried(totals: Totals, step: int, every: int) -> Carried:
+    """For a run that is at `step`, given empty `totals`."""
     table = {dtype: np.stack([row, row]) for dtype, row in packed(empty_window(totals), np).items()}
-    every = min(every or MOST_STEPS, MOST_STEPS)
+    every = min(every, MOST_STEPS)
     return Carried(table, np.array([step % every, every], np.int32))
 
 
