@@ -1,6 +1,8 @@
 """What jaxflow costs before the first batch, and the memory it takes on very large data."""
 
 import importlib
+import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -66,39 +68,46 @@ def fit_on_mapped(rows: Rows) -> Pass:
     return lambda seed: trainer.fit(model, data, batch_size=BATCH, seed=seed).history["loss"][0]
 
 
+def _fit_wide(epochs: int, checkpoint: Path | None) -> Any:
+    import jaxflow as jf
+
+    x, model = (
+        np.ones((8, 4096), np.float32),
+        jf.Model(lambda w, x: x @ w, np.zeros((4096, 4096), np.float32)),
+    )
+    trainer = jf.Trainer(optax.adamw(1e-3), optax.squared_error)
+    return trainer.fit(model, (x, x), epochs=epochs, checkpoint=checkpoint, verbose=0).state
+
+
+def save_first_step(scratch: Path, scale: float) -> None:
+    _fit_wide(1, scratch / "first")
+
+
 def wide_step(saving: str) -> Contender:
     """One AdamW step of a 4096 × 4096 linear model, whose state is then saved by "fit", "resume" or "hand"."""
 
     def build(scratch: Path) -> Pass:
         import safetensors.numpy
 
-        import jaxflow as jf
-
-        x, folder = np.ones((8, 4096), np.float32), tempfile.TemporaryDirectory(dir=scratch)
-
-        def fit(epochs: int) -> Any:
-            model = jf.Model(lambda w, x: x @ w, np.zeros((4096, 4096), np.float32))
-            trainer = jf.Trainer(optax.adamw(1e-3), optax.squared_error)
-            checkpoint = None if saving == "hand" else folder.name
-            return trainer.fit(model, (x, x), epochs=epochs, checkpoint=checkpoint, verbose=0).state
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        if saving == "resume":  # Links, since this is timed too.
+            shutil.copytree(scratch / "first", folder, copy_function=os.link, dirs_exist_ok=True)
 
         def run(_: int) -> int:
-            state = fit(2 if saving == "resume" else 1)
+            state = _fit_wide(2 if saving == "resume" else 1, None if saving == "hand" else folder)
             if saving == "hand":
                 arrays = {str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(state))}
-                safetensors.numpy.save_file(arrays, f"{folder.name}/state.safetensors")
-            return max(path.stat().st_size for path in Path(folder.name).iterdir())
+                safetensors.numpy.save_file(arrays, folder / "state.safetensors")
+            return max(path.stat().st_size for path in folder.iterdir())
 
-        if saving == "resume":
-            fit(1)
-            jax.clear_caches()
         return run
 
     return Contender(build, ("jaxflow",))
 
 
-def _once(title: str, check: Any, contenders: Any, *targets: Any, prepare: Any = None) -> Work:
-    prepare, load = (prepare, load_rows) if prepare else (lambda *_: None, Path)
+def _once(
+    title: str, check: Any, contenders: Any, *targets: Any, prepare: Any = lambda *_: None, load: Any = Path
+) -> Work:
     return Work(
         title, "runs", prepare, load, lambda _: 1, check, contenders, list(targets), cold=True, grows=False
     )
@@ -111,6 +120,7 @@ WORKS = {
         {"jaxflow": Contender(first_batch, ("jaxflow",)), "compiling the scan": Contender(compile_scan)},
         within(1.5, "compiling the scan"),
         prepare=save_fashion,
+        load=load_rows,
     ),
     "billion": _once(
         "The first batch of a billion shuffled numbers",
@@ -131,6 +141,7 @@ WORKS = {
             lambda _, sizes: np.testing.assert_array_less(3 * 4 * 4096**2, sizes),
             {"jaxflow": wide_step(saving), "the step and a file": wide_step("hand")},
             within(2.5, "the step and a file"),
+            prepare=save_first_step,
         )
         for saving, how in [("fit", "with a checkpoint"), ("resume", "resumed from a checkpoint")]
     },

@@ -54,7 +54,8 @@ def save_chart(run: dict[str, Any], path: Path) -> None:
             each: result["figures"]["seconds"] for each, result in results.items() if "figures" in result
         }
         order = sorted(times, key=lambda each: -times[each]["median"])
-        axes = figure.add_subplot(-(-len(names) // 2), 2, number, title=WORKS[name].title)
+        axes = figure.add_subplot(-(-len(names) // 2), 2, number)
+        axes.set_title(WORKS[name].title, fontsize=10)
         lengths = [1000 * times[each]["median"] for each in order]
         colours = [{"jaxflow": "#d9480f", "floor": "#dee2e6"}.get(each, "#868e96") for each in order]
         axes.bar_label(
