@@ -49,8 +49,8 @@ def signature(name: str, value: Any) -> str:
     return re.sub(r"<object object at \w+>", "...", f"{name}{inspect.Signature(bare)}")
 
 
-def public() -> Iterator[tuple[str, str, Any]]:
-    """The section, name and value of everything public."""
+def public() -> Iterator[tuple[str, Any]]:
+    """The name and value of everything public, in the order of public_names.txt."""
     entries = []
     for name in jf.__all__:
         value = getattr(jf, name)
@@ -61,7 +61,7 @@ def public() -> Iterator[tuple[str, str, Any]]:
         else:
             entries.append(("Functions and constants", f"jf.{name}", value))
     entries += [(cls.__name__, cls.__name__, cls) for cls in RETURNED]
-    for section, name, value in sorted(entries, key=lambda entry: (entry[0][0].islower(), entry[0])):
-        yield section, name, value
+    for _, name, value in sorted(entries, key=lambda entry: (entry[0][0].islower(), entry[0])):
+        yield name, value
         if isinstance(value, type):
-            yield from ((section, f"{value.__name__}.{each}", member) for each, member in members(value))
+            yield from ((f"{value.__name__}.{each}", member) for each, member in members(value))

@@ -62,7 +62,7 @@ def callables(sound):
         "StringLookup": jf.preprocessing.StringLookup(),
     }
     yield "ds[]", sound["data"].__getitem__
-    for _, name, value in public.public():
+    for name, value in public.public():
         owner, _, method = name.partition(".")
         found = value if owner == "jf" else getattr(owners.get(owner), method, None)
         if callable(found) and not name.startswith(LEFT_OUT) and not name.endswith(("Error", "Warning")):

@@ -17,7 +17,7 @@ def command_lines():
 
 
 def public_lines():
-    return [*(public.signature(name, value) for _, name, value in public.public()), *command_lines()]
+    return [*(public.signature(name, value) for name, value in public.public()), *command_lines()]
 
 
 def test_names_signatures_and_flags_are_as_pinned():

@@ -12,12 +12,11 @@ from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike
 from jaxflow.core.paths import Location
-from jaxflow.io.images import ImageDecoder, content_of, image_size_of, jpeg_turn, plain_jpeg
+from jaxflow.io.images import DEFAULT_DECODER, content_of, image_size_of, jpeg_turn, plain_jpeg
 from jaxflow.io.jpeg import Jpeg, reduction_within
 from jaxflow.io.orientation import Turn
 
 _TRIES = 10
-_WHOLE = ImageDecoder(3, None, "bilinear", False)
 _library = functools.cache(functools.partial(import_extra, extra="crops"))
 _this_thread = threading.local()
 
@@ -69,7 +68,7 @@ def decode_random_crop(
         crop = _of_jpeg(jpeg, _as_stored(box, turn, jpeg), turn.sides(*size), antialias)
         if crop is not None:
             return np.ascontiguousarray(turn.upright(crop))
-    pixels = _WHOLE.decode(content, place)
+    pixels = DEFAULT_DECODER.decode(content, place)
     return _resized(pixels, _drawn(draws, pixels.shape[0], pixels.shape[1], scale, ratio), 1, size, antialias)
 
 

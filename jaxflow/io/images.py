@@ -81,7 +81,7 @@ def read_image_folder(
     where only the labels are used.
     """
     decoder = ImageDecoder.of(channels, image_size, interpolation, crop_to_aspect_ratio)
-    if not decode and decoder != ImageDecoder(3, None, "bilinear", False):
+    if not decode and decoder != DEFAULT_DECODER:
         raise ArgumentError(
             "read_image_folder(decode=False) gives the files' bytes, so it cannot resize or convert them.\n"
             "    give those arguments to decode_image() or decode_random_crop(), in a host_map()"
@@ -189,6 +189,9 @@ class ImageDecoder:
         elif image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")
         return image if image.mode == _MODES[self.channels] else image.convert(_MODES[self.channels])
+
+
+DEFAULT_DECODER = ImageDecoder(3, None, "bilinear", False)  # whole images, in RGB
 
 
 class _RawDecoder(ImageDecoder):

@@ -93,7 +93,7 @@ class Logbook:
         return {
             "columns": {name: np.array(values) for name, values in self.columns.items()},
             "signature": signature_of(self._empty, "window"),
-            "window": self.carried.table if self.every and self.carried else None,
+            "window": self.carried.table if self.carried else None,
             "unread": [(steps.start, steps.stop, steps.step, table) for steps, table in self._unread],
             "pace": tuple(self._gauge.read()),
             "stop_at": self._stop_at,
