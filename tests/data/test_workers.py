@@ -198,7 +198,11 @@ SCRIPT = """
     import functools, os, re, sys
     import jaxflow as jf
 
-    print("started", flush=True)
+    def say(word):
+        # One write. Unbuffered, print() makes two, and another process can come between them.
+        os.write(1, f"{word}\\n".encode())
+
+    say("started")
     handle = None
 
     @functools.cache
@@ -209,12 +213,12 @@ SCRIPT = """
         global handle
         handle = handle or open(os.devnull, "w")
         if x >= 5:
-            print("stuck", flush=True)
+            say("stuck")
             re.match("(a+)+b", "a" * 99)  # for ever, holding the GIL
         return x * factor()
 
     elements = jf.Dataset.range(99).host_map(lambda x: work(x), 2, executor="processes").as_numpy_iterator()
-    print(sum(next(elements) for _ in range(5)), flush=True)
+    say(sum(next(elements) for _ in range(5)))
     next(elements)
 """
 
@@ -236,7 +240,7 @@ def test_a_script_needs_no_main_guard_and_leaves_nothing(tmp_path, ending):
             lines = []
             while not {"30\n", "stuck\n"} <= set(lines):
                 lines.append(script.stdout.readline())
-                assert lines[-1] and lines.count("started\n") == 1
+                assert lines[0] == "started\n" and set(lines[1:]) <= {"30\n", "stuck\n"}
             children = psutil.Process(script.pid).children(recursive=True)
             assert len(workers_of(script.pid)) == 2
             os.killpg(script.pid, signal.SIGINT) if ending == "ctrl-c" else script.kill()
