@@ -88,7 +88,8 @@ def jaxflow_crops(rows: Rows, antialias: bool) -> Pass:
     def crop(rng: np.random.Generator, data: bytes, label: Any) -> Any:
         return jf.io.decode_random_crop(rng, data, SIDE, antialias=antialias), label
 
-    data = jf.io.read_image_folder(_folder(rows), decode=False).shuffle().host_map(crop, random=True)
+    files, spec = jf.io.read_image_folder(_folder(rows), decode=False), jf.Spec((SIDE, SIDE, 3), np.uint8)
+    data = files.shuffle().host_map(crop, element_spec=(spec, jf.Spec((), np.int32)), random=True)
     data = data.random_map(lambda key, image, label: (jf.image.random_flip(key, image), label)).batch(BATCH)
     return lambda epoch: _consume(data.iterate(epoch=epoch))
 

@@ -48,7 +48,9 @@ def training_batches(folder, names, size, batch_size):
         return images, optax.smooth_labels(targets, 0.1)
 
     files = jf.io.read_image_folder(folder, class_names=names, decode=False)
-    images = files.shuffle().host_map(crop, random=True).random_map(augment)
+    # Without a promise that all crops have one size, `augment` would run on the host, before they are stacked.
+    spec = jf.Spec((size, size, 3), "uint8"), jf.Spec((), "int32")
+    images = files.shuffle().host_map(crop, element_spec=spec, random=True).random_map(augment)
     return images.batch(batch_size, drop_remainder=True).random_map(mix)
 
 

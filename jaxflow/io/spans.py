@@ -75,8 +75,7 @@ class Spans:
         """What gives any of these ascending rows of one block, by their places among them; and its memory."""
         number = self._file_of(rows[0])
         starts, stops = self._spans(number, rows)
-        size = int((stops - starts).sum())
-        if self._indexes[number].is_plain or size <= _MOST_IN_MEMORY:
+        if self._indexes[number].is_plain or (size := int((stops - starts).sum())) <= _MOST_IN_MEMORY:
             records = self._records(number, rows, _GAP_BYTES)
             return records.__getitem__, records.nbytes
         spool = self._spool if 2 * size < self._indexes[number].offsets[-1] else Spool()
@@ -100,8 +99,12 @@ class Spans:
         return int(np.searchsorted(self._firsts, row, side="right")) - 1
 
     def _spans(self, number: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        offsets, own = self._indexes[number].offsets, rows - self._firsts[number]
-        return offsets[own], offsets[own + 1]
+        """Where distinct, ascending rows of one file start and stop."""
+        offsets, first = self._indexes[number].offsets, self._firsts[number]
+        if rows[-1] - rows[0] + 1 == len(rows):
+            run = offsets[rows[0] - first : rows[-1] - first + 2]
+            return run[:-1], run[1:]
+        return offsets[rows - first], offsets[rows - first + 1]
 
     def _records(self, number: int, rows: np.ndarray, gap: int) -> Records:
         """Distinct, ascending rows of one file. Those that are at most `gap` bytes apart are read together."""
@@ -113,6 +116,8 @@ class Spans:
                 return Records.of(self._spool.read(file, self._unpacked(number), ranges))
             self._wasted[number] += int(stops[-1] - (stops - starts).sum())
             return Records.of([*_picked(self._unpacked(number, stops[-1]), starts.tolist(), stops.tolist())])
+        if rows[-1] - rows[0] + 1 == len(rows):
+            return Records(file.read(starts[0], stops[-1]), starts - starts[0], stops - starts[0])
         is_first = np.append(True, starts[1:] - stops[:-1] > gap)
         firsts, lasts = starts[is_first], stops[np.append(is_first[1:], True)]
         data = b"".join(file.read_apart(list(zip(firsts.tolist(), lasts.tolist(), strict=True))))

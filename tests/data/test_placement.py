@@ -184,3 +184,13 @@ def test_explain_marks_what_every_process_must_read_whole():
     assert marked(on_host(4).batch(2).host_map(abs)) == ["host_map"]
     assert marked(on_host(4).ignore_errors().batch(2)) == ["ignore_errors"]
     assert marked(Dataset.from_generator(lambda: range(4)).batch(2)) == ["from_generator"]
+
+
+@pytest.mark.parametrize("spec", [None, jf.Spec((7,), "uint8")])
+def test_explain_marks_the_maps_that_stay_on_the_host_for_lack_of_a_spec(spec):
+    rows = on_host(8).host_map(lambda i: np.full(7, i, np.uint8), element_spec=spec)
+    batches = rows.map(lambda x: x / 2).batch(4).map(lambda x: x + 1)
+    sent = jax.tree.leaves(Feed(batches, seed=0, epoch=0, steps=1).next(1).batches)
+    assert {leaf.dtype.name for leaf in sent if leaf.shape[-1:] == (7,)} == {"uint8" if spec else "float32"}
+    marked = ["has an element_spec" in line for line in batches.explain().splitlines()]
+    assert marked[-3:] == [spec is None, False, False] and not any(marked[:-3])

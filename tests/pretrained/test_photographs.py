@@ -4,11 +4,14 @@ import importlib
 import re
 import sys
 
+import jax
 import numpy as np
 import pytest
 from sklearn.metrics import jaccard_score
 
+import jaxflow as jf
 from examples import resnet, wallpapers
+from jaxflow.data.readers.feed import Feed
 from tests.pretrained.hub import require_weights
 
 pytestmark = [
@@ -46,3 +49,13 @@ def test_segmentation_beats_its_baseline_and_leaves_void_pixels_out(run_quickly)
     assert not counted.all() and set(masks[counted]) == {0, 1, 2}
     assert iou == pytest.approx(jaccard_score(masks[counted], predicted[counted], average="macro"), abs=1e-3)
     assert iou > baseline
+
+
+def test_the_recipe_sends_bytes_to_the_device(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "resnet", resnet)
+    monkeypatch.setitem(sys.modules, "wallpapers", wallpapers)
+    script = importlib.import_module("examples.fine_tune_photographs")
+    folder = script.write_wallpapers(tmp_path, 2, 4, (64, 48)) / "train"
+    batches = script.training_batches(folder, jf.io.class_names(folder), 32, 4)
+    sent = jax.tree.leaves(Feed(batches, seed=0, epoch=0, steps=1).next(1).batches)
+    assert {leaf.dtype.name for leaf in sent if leaf.shape[-3:] == (32, 32, 3)} == {"uint8"}

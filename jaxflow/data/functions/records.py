@@ -191,7 +191,9 @@ class Conformer:
                 return lambda x: (
                     object_array(x) if type(x) is list and set(map(type, x)) == {text} else slowly(x)
                 )
-            return slowly if shape else lambda x: x if type(x) is text else slowly(x)
+            if shape:
+                return slowly
+            return lambda x: x if isinstance(x, text) and not isinstance(x, np.generic) else slowly(x)
         if not shape:  # Python's numbers stay as they are, for `block` to convert all at once.
             if dtype.kind not in "iu":
                 kinds = {bool if dtype.kind == "b" else float, dtype.type}

@@ -223,7 +223,7 @@ def pull(stage: Stage, engine: Engine, key: Key, cursor: Cursor, want: Array, ca
         return stage.advance(engine, key, cursor, want, capacity)
     xp, length = engine.xp, stage.extent.length
     count = xp.minimum(engine.integer(want), length - cursor)
-    if length == 0:
+    if length == 0 or (engine.on_host and not count):
         return cursor, stage.blank(engine, capacity), count
     first = xp.minimum(cursor, length - 1)
     indices = first + xp.minimum(engine.arange(capacity), length - 1 - first)
