@@ -1,5 +1,6 @@
 """Small elements: a million scalars, and token sequences packed into rows."""
 
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,6 +112,28 @@ def numpy_packing(corpus: Corpus) -> Pass:
     return run
 
 
+def numpy_packing_in_chunks(corpus: Corpus) -> Pass:
+    """Plans a whole epoch at once, and fills a few batches at a time, which stay in the cache. It cannot resume."""
+    view, offsets, chunk = corpus.tokens.data, corpus.offsets, 8 * ROWS_PER_BATCH * ROW
+
+    def batches(epoch: int) -> Any:
+        order = np.random.default_rng(epoch).permutation(len(offsets) - 1)
+        ends = np.diff(offsets)[order].cumsum()
+        cuts = np.union1d(ends, np.arange(0, ends[-1], ROW))
+        starts, lengths = cuts[:-1], np.diff(cuts)
+        sources = starts + (offsets[order + 1] - ends)[ends.searchsorted(starts, "right")]
+        for first, stop in itertools.pairwise(starts.searchsorted(np.arange(0, ends[-1] + chunk, chunk))):
+            some, counts = sources[first:stop], lengths[first:stop]
+            pieces = [view[a:b] for a, b in zip(some.tolist(), (some + counts).tolist(), strict=True)]
+            tokens = np.frombuffer(b"".join(pieces), np.int32)
+            ids = np.arange(first, stop, dtype=np.int32).repeat(counts)
+            begins = (starts[first:stop] % ROW).astype(np.int32).repeat(counts)
+            columns = tokens, ids, np.arange(ROW, dtype=np.int32) - begins.reshape(-1, ROW)
+            yield from zip(*(column.reshape(-1, ROWS_PER_BATCH, ROW) for column in columns), strict=True)
+
+    return lambda epoch: _add_packed(batches(epoch))
+
+
 def jax_packing(corpus: Corpus) -> Pass:
     """Finds each token's sequence by a running count of the starts in its row, for a whole epoch at once."""
 
@@ -200,6 +223,7 @@ WORKS = {
             "jaxflow": Contender(jaxflow_packing, ("jaxflow",)),
             "JAX by hand": Contender(jax_packing),
             "NumPy by hand": Contender(numpy_packing),
+            "NumPy in chunks": Contender(numpy_packing_in_chunks),
             "tf.data, expert": Contender(tf_data_packing, ("tensorflow",)),
             "Grain": Contender(grain_packing, ("grain",)),
         },
