@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.aliases import Array
-from jaxflow.core.arguments import integer
 from jaxflow.core.device import is_traced
 from jaxflow.core.errors import ArgumentError, DataError, UsageError, shown
 
@@ -27,13 +26,6 @@ def one_image(image: Array, name: str) -> jax.Array:
             "Put it before batch(), or use jax.vmap."
         )
     return image
-
-
-def pair(size: Size, name: str, minimum: int = 1) -> tuple[int, int]:
-    sizes = tuple(size) if isinstance(size, Sequence) else (size, size)
-    if len(sizes) != 2:
-        raise ArgumentError(f"{name} must be an int or (height, width), without channels, not {shown(size)}.")
-    return integer(sizes[0], name, minimum), integer(sizes[1], name, minimum)
 
 
 def number(value: object, name: str) -> float:

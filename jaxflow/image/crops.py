@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxflow.core.aliases import Array
+from jaxflow.core.arguments import image_size_from
 from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.fusion import unfused
 from jaxflow.core.keys import Seed
-from jaxflow.image.arguments import Fill, Size, one_image, pair
+from jaxflow.image.arguments import Fill, Size, one_image
 from jaxflow.image.draws import two_integers
 from jaxflow.image.pixels import lines_of
 
@@ -31,7 +32,7 @@ def random_crop(key: Seed, image: Array, size: Size, *, padding: Size = 0, fill_
         >>> jf.image.random_crop(jax.random.key(0), jnp.ones((32, 32, 3)), 32, padding=4).shape
         (32, 32, 3)
     """
-    image, (rows, columns) = one_image(image, "random_crop"), pair(padding, "padding", 0)
+    image, (rows, columns) = one_image(image, "random_crop"), image_size_from(padding, "padding", 0)
     padded = image.shape[0] + 2 * rows, image.shape[1] + 2 * columns
     height, width = _crop_size(size, padded, "random_crop")
     top, left = two_integers(key, "crop", padded[0] - height + 1, padded[1] - width + 1)
@@ -61,7 +62,7 @@ def random_flip(key: Seed, image: Array, *, mode: str = "horizontal") -> jax.Arr
 
 def cutout(key: Seed, image: Array, size: Size, *, fill_value: Fill = 0) -> jax.Array:
     """The image with a patch of `size` filled in. Its centre is any pixel, so it may overhang the edge."""
-    image, (height, width) = one_image(image, "cutout"), pair(size, "size", 0)
+    image, (height, width) = one_image(image, "cutout"), image_size_from(size, "size", 0)
     row, column = two_integers(key, "cutout", *image.shape[:2])
     down = jnp.arange(image.shape[0]) - (row - height // 2)
     lines, depth = lines_of(image)
@@ -72,7 +73,7 @@ def cutout(key: Seed, image: Array, size: Size, *, fill_value: Fill = 0) -> jax.
 
 
 def _crop_size(size: Size, shape: tuple[int, ...], name: str) -> tuple[int, int]:
-    height, width = pair(size, "size")
+    height, width = image_size_from(size, "size")
     if height > shape[0] or width > shape[1]:
         raise DataError(
             f"{name} cannot cut {height}×{width} from {shape[0]}×{shape[1]}. Resize or pad first."

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.aliases import Array
+from jaxflow.core.arguments import image_size_from
 from jaxflow.core.errors import ArgumentError, DataError, shown
 from jaxflow.core.fusion import unfused_on_cpu
 from jaxflow.core.keys import Seed
-from jaxflow.image.arguments import Size, check_interpolation, ends, one_image, pair
+from jaxflow.image.arguments import Size, check_interpolation, ends, one_image
 from jaxflow.image.draws import below, random_bits, uniform
 from jaxflow.image.pixels import floats, in_steps, stored_as, wide_floats
 
@@ -36,7 +37,9 @@ def resize(
     if interpolation not in _METHODS:
         raise ArgumentError(f"interpolation must be one of {_METHODS}, not {shown(interpolation)}.")
     image = image if interpolation == "nearest" else floats(image)
-    return jax.image.resize(image, (*pair(size, "size"), *image.shape[2:]), interpolation, antialias)
+    return jax.image.resize(
+        image, (*image_size_from(size, "size"), *image.shape[2:]), interpolation, antialias
+    )
 
 
 def random_resized_crop(
@@ -61,7 +64,7 @@ def random_resized_crop(
         >>> jf.image.random_resized_crop(jax.random.key(0), jnp.ones((48, 64, 3), jnp.uint8), 32).shape
         (32, 32, 3)
     """
-    image, sizes = one_image(image, "random_resized_crop"), pair(size, "size")
+    image, sizes = one_image(image, "random_resized_crop"), image_size_from(size, "size")
     check_interpolation(interpolation, _METHODS[:3], image, "random_resized_crop")
     scales, ratios = ends(scale, "scale", positive=True), ends(ratio, "ratio", positive=True)
     if scales[0] > 1:

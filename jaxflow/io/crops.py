@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxflow.core.arguments import image_size_from
 from jaxflow.core.errors import ArgumentError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike
 from jaxflow.core.paths import Location
-from jaxflow.io.images import DEFAULT_DECODER, content_of, image_size_of, jpeg_turn, plain_jpeg
+from jaxflow.io.images import DEFAULT_DECODER, content_of, jpeg_turn, plain_jpeg
 from jaxflow.io.jpeg import Jpeg, reduction_within
 from jaxflow.io.orientation import Turn
 
@@ -55,7 +56,7 @@ def decode_random_crop(
             f"decode_random_crop() takes a NumPy Generator first, not {type(rng).__name__}.\n"
             "    write:  host_map(lambda rng, data, label: ..., random=True)"
         )
-    size, scale, ratio = image_size_of(size, "size"), _bounds(scale, "scale"), _bounds(ratio, "ratio")
+    size, scale, ratio = image_size_from(size, "size"), _bounds(scale, "scale"), _bounds(ratio, "ratio")
     content, place = content_of(data, None, "decode_random_crop()")
     for needed in ("PIL.Image", "simplejpeg"):
         _library(needed)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxflow.core.arguments import integer
+from jaxflow.core.arguments import image_size_from
 from jaxflow.core.errors import ArgumentError, FormatError, UsageError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, file_errors
@@ -129,7 +129,9 @@ class ImageDecoder:
             raise ArgumentError(f"channels must be 1, 3 or 4, not {shown(channels)}.")
         if interpolation not in _FILTERS:
             raise ArgumentError(f"interpolation must be one of {list(_FILTERS)}, not {shown(interpolation)}.")
-        return cls(channels, None if size is None else image_size_of(size, "image_size"), interpolation, crop)
+        return cls(
+            channels, None if size is None else image_size_from(size, "image_size"), interpolation, crop
+        )
 
     @property
     def spec(self) -> Spec:
@@ -197,13 +199,6 @@ DEFAULT_DECODER = ImageDecoder(3, None, "bilinear", False)  # whole images, in R
 class _RawDecoder(ImageDecoder):
     def _loaded(self, pil: Any, image: Any) -> Any:
         return stored_values(pil, image)
-
-
-def image_size_of(size: int | Sequence[int], name: str) -> tuple[int, int]:
-    sides = tuple(size) if type(size) is not int and np.ndim(size) else (size, size)  # type: ignore[arg-type]
-    if len(sides) != 2:
-        raise ArgumentError(f"{name} must be (height, width), not {shown(sides)}.")
-    return integer(sides[0], name, 1), integer(sides[1], name, 1)
 
 
 def content_of(

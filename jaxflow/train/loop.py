@@ -16,7 +16,8 @@ from jaxflow.train.hooks import Callback
 from jaxflow.train.run.cursor import as_batches
 from jaxflow.train.run.evaluation import by_set
 from jaxflow.train.run.program import step_program
-from jaxflow.train.run.training import Job, Settings, Training, Validation
+from jaxflow.train.run.settings import Settings
+from jaxflow.train.run.training import Job, Training, Validation
 from jaxflow.train.scoring import sums
 from jaxflow.train.scoring.totals import Scores, log_shares
 from jaxflow.train.scoring.weights import RowGuesses

@@ -24,9 +24,10 @@ from jaxflow.train.model.model import Model
 from jaxflow.train.run.cursor import as_batches
 from jaxflow.train.run.evaluation import validation
 from jaxflow.train.run.program import advancing
+from jaxflow.train.run.settings import Settings
 from jaxflow.train.run.stacked import OutOfStep, StackedFeed, StackedProgram, stack, unstack
 from jaxflow.train.run.steps import TrainerSteps, test_inputs
-from jaxflow.train.run.training import Job, Settings, Training
+from jaxflow.train.run.training import Job, Training
 from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import Run, TrainState, frozen_leaves
 from jaxflow.train.trainer import Trainer, steps_of

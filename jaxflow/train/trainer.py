@@ -21,9 +21,10 @@ from jaxflow.train.run.evaluation import Evaluation, usual_batch, validation
 from jaxflow.train.run.lowering import first_state, lower, model_of
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.progress import Progress
+from jaxflow.train.run.settings import Settings, seed_number
 from jaxflow.train.run.span import optional_count
 from jaxflow.train.run.steps import TrainerSteps, test_inputs
-from jaxflow.train.run.training import Job, Settings, Training, seed_number
+from jaxflow.train.run.training import Job, Training
 from jaxflow.train.scoring.gaps import warn_of_nan_params
 from jaxflow.train.scoring.totals import Totals, add_scores, check_labels, empty_totals, results
 from jaxflow.train.state import Run, TrainState

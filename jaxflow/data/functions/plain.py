@@ -18,8 +18,8 @@ from jaxflow.core.pools import serving
 from jaxflow.core.pools.pickling import Portable, Reduced, portable_error
 from jaxflow.core.ragged import Ragged
 from jaxflow.core.sequences import Sequences, compacted, lengths_of
+from jaxflow.data.functions.calling import call, unmasked
 from jaxflow.data.functions.records import MISFITS, Conformer, as_pytree
-from jaxflow.data.functions.traced import call, unmasked
 
 Keys = tuple[np.ndarray, np.ndarray] | None  # the halves of each row's key
 RunAll = Callable[[Callable[[int], Any], range], list[Any]]  # `work` on each row number, in order

@@ -30,6 +30,7 @@ _NONE_TRIES = 8
 MAX_FAILURES = 10_000
 # What `Conformer.checked` and `Conformer.columns` raise.
 MISFITS = (ValueError, TypeError, OverflowError)
+_REPAIR_RECORD = "repair the record, or skip such records with ignore_errors()"
 
 Check = Callable[[Array], Array]  # from the value of one field to a leaf of an element
 
@@ -290,15 +291,9 @@ def _host_dtype(spec: Spec) -> Array:
     return object if spec.dtype.kind in "US" else spec.dtype
 
 
-def record_error(label: str, record: str, error: Exception) -> RecordError:
-    advice = "\n    repair the record, or skip such records with ignore_errors()"
+def record_error(label: str, record: str, error: Exception, repair: str = _REPAIR_RECORD) -> RecordError:
     # Where the call is at fault, skipping would lose every record.
-    if isinstance(error, UsageError):
-        advice = ""
-    elif isinstance(error, TypeError) and "positional argument" in str(error):
-        advice = (
-            "\n    a tuple's fields are passed as separate arguments, after a generator only with random=True"
-        )
+    advice = "" if isinstance(error, UsageError) else f"\n    {repair}"
     failure = RecordError(f"{label} failed on {record}: {type(error).__name__}: {error}{advice}")
     failure.__cause__ = error
     return failure

@@ -4,235 +4,34 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import threading
-import warnings
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.aliases import Array, Element, ElementSpec
-from jaxflow.core.captured import Captured, ChangedError, changed_error, summary
+from jaxflow.core.captured import ChangedError
 from jaxflow.core.device import is_traced, narrow, to_device
 from jaxflow.core.errors import Error, TraceError, shown
-from jaxflow.core.opaque import Opaque
-from jaxflow.core.padding import Masked
 from jaxflow.core.pytree import pytree, static
-from jaxflow.core.spec import RaggedSpec, Spec, device_dtype, field_name, merge_specs, spec_of
-from jaxflow.core.tracing import TracedFunction, trace_program
+from jaxflow.core.spec import RaggedSpec, Spec, device_dtype, merge_specs, spec_of
+from jaxflow.data.functions.calling import label_of
+from jaxflow.data.functions.results import Finish
+from jaxflow.data.functions.traces import Traced, Traces
 from jaxflow.data.protocol.dependencies import Dependencies, Role
 from jaxflow.data.protocol.shapes import MAX_BRANCHES
-from jaxflow.data.protocol.stage import Stage, rebuilt, usual_spec, walk
+from jaxflow.data.protocol.stage import Stage, rebuilt, usual_spec
 from jaxflow.data.protocol.traits import Traits
 from jaxflow.data.protocol.unused import with_all_fields
-
-# Checks a function's result and gives it its final form: `finish(result, element, label)`.
-Finish = Callable[[object, Element, str], Element]
-Traced = tuple[TracedFunction, list[Array]]  # a program and its constants
 
 # Sizes at which a function is tried, to learn which output sizes follow an input size that varies.
 _TRIAL_SIZES = (240, 480, 8, 16, 32, 64)
 # A size may seem fixed, as that of `v[:4]` does, until the input is very short or very long.
 _SHORT_SIZES, _LONG_SIZE = (1, 2, 3, 5), 3840
-_MANY_SHAPES = 24
 EAGER = "a function in eager mode"
 
 _Tree = TypeVar("_Tree")
-
-
-def label_of(stage_name: str, function: object) -> str:
-    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    return f"{stage_name}({name})"
-
-
-def call(function: Callable[..., Element], element: Element, *first: object) -> Element:
-    """Call a user's function: a plain tuple is unpacked, and anything else is passed whole."""
-    return function(*first, *element) if type(element) is tuple else function(*first, element)
-
-
-def unmasked(element: Element) -> Element:
-    return element.data if isinstance(element, Masked) else element
-
-
-def keep_mask(result: Element, element: Element, label: str) -> Element:
-    """`result`, with the mask that `element` had."""
-    if not jax.tree.leaves(result):
-        raise TraceError(f"{label} returned {shown(result)}. It must return the new element.")
-    if not isinstance(element, Masked):
-        return result
-    for path, leaf in jax.tree.leaves_with_path(result):
-        if not isinstance(leaf, Opaque) and np.shape(leaf)[: element.mask.ndim] != element.mask.shape:
-            raise TraceError(
-                f"{label} was given a padded batch of {len(element.mask)} rows, but {field_name(path)} of its "
-                f"result has shape {np.shape(leaf)}, so the mask no longer fits. Keep one row per example, "
-                "or batch without pad_remainder."
-            )
-    return Masked(result, element.mask)
-
-
-def as_element(result: Element, element: Element, label: str) -> Element:
-    def convert(leaf: Array) -> Array:
-        if isinstance(leaf, str | bytes):
-            raise TraceError(f"{label} returned a new string, which only host_map(...) can do.")
-        if isinstance(leaf, Opaque) or (isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type):
-            return leaf
-        return to_device(leaf, f"The result of {label}")
-
-    return keep_mask(
-        jax.tree.map(convert, result, is_leaf=lambda node: isinstance(node, list)), element, label
-    )
-
-
-def as_decision(result: Element, element: Element, label: str) -> Element:
-    spec = jax.tree.map(spec_of, result)
-    if spec != Spec((), bool):
-        raise TraceError(
-            f"{label} must return one boolean, not {spec}.\n    write a comparison, such as:  (x > 0).all()"
-        )
-    return jnp.asarray(result)
-
-
-class ShapeCount:
-    """Warns, once, when something has been compiled for very many shapes."""
-
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._seen: set[Hashable] = set()
-
-    def note(self, shapes: Hashable) -> None:
-        if len(self._seen) < _MANY_SHAPES and shapes not in self._seen:
-            self._seen.add(shapes)
-            if len(self._seen) == _MANY_SHAPES:
-                warnings.warn(
-                    f"{self._label} has met {_MANY_SHAPES} different shapes, and is compiled anew for each.\n"
-                    "    give the elements a few shapes first: resize or pad them in host_map(...), or use "
-                    "padded_batch() or bucket_by_sequence_length()",
-                    stacklevel=2,
-                )
-
-
-class Traces:
-    """A function and every program traced from it. Compared by identity."""
-
-    def __init__(self, function: Callable[..., Element], label: str, finish: Finish, sees_mask: bool) -> None:
-        self.function, self.label, self.finish, self.sees_mask = function, label, finish, sees_mask
-        self.closed_over: list[Array] = []
-        self._results: dict[Any, Traced | TraceError] = {}
-        self._lock = threading.RLock()
-        self._captured: Captured | None = None
-        self._first: tuple[Any, TracedFunction, list[Array]] | None = None
-        self.weak = _WeakTraces(self)
-        self.compiled_for = ShapeCount(label)
-
-    def __reduce__(self) -> tuple[Callable[..., "Traces"], tuple[object, ...]]:
-        """Programs cannot be pickled, so another process traces the function again, and must get the same."""
-        with self._lock:
-            self._refuse_changes()
-        if self._captured and (generator := self._captured.drawn_from()):
-            raise TraceError(
-                f"{self.label} draws from `{generator}`, so it would compute something else in another process.\n"
-                "    write:  random_map(lambda key, x: ...) with jax.random"
-            )
-        first = self._first[0] if self._first and self.closed_over else None
-        return _traced_again, (self.function, self.label, self.finish, self.sees_mask, first)
-
-    @property
-    def untraced(self) -> bool:
-        return self._first is None
-
-    def apply(self, arguments: tuple[Element, ...]) -> tuple[Element, Element]:
-        """The function's raw result on `(element, *keys)`, and the element."""
-        element, *first = arguments
-        return call(self.function, element if self.sees_mask else unmasked(element), *first), element
-
-    def program(self, given: tuple[ElementSpec, ...], collect: bool = False) -> Traced:
-        """The program for `(element spec, *key specs)`, and its constants.
-
-        Each constant is an index into `closed_over`, or an array that only a late trace met.
-        """
-        given = jax.tree.map(lambda spec: Spec(spec.shape, device_dtype(spec.dtype)), given)
-        leaves, structure = jax.tree.flatten(given)
-        signature = structure, tuple(leaves)
-        with self._lock:
-            if signature not in self._results:
-                self._refuse_changes()
-                try:
-                    program, constants = self._trace(given)
-                    self._results[signature] = program, [self._slot(each, collect) for each in constants]
-                except TraceError as error:
-                    self._results[signature] = error
-            result = self._results[signature]
-        if isinstance(result, TraceError):
-            raise result
-        return result
-
-    def _trace(self, given: tuple[ElementSpec, ...]) -> Traced:
-        self._captured = self._captured or Captured(self.function)
-        with self._captured.running():
-            program, constants = trace_program(
-                lambda arguments: self.finish(*self.apply(arguments), self.label), given, self.label
-            )
-        if self._first is None:
-            self._first = given, program, [summary(constant) for constant in constants]
-            if generator := self._captured.drawn_from():
-                warnings.warn(
-                    f"{self.label} draws from `{generator}`, but it runs only once, to be traced, so every "
-                    "element gets the same draw.\n    write:  random_map(lambda key, x: ...) with jax.random, "
-                    "or host_map(..., random=True)",
-                    stacklevel=7,
-                )
-        return program, constants
-
-    def _refuse_changes(self) -> None:
-        """Before a trace for another shape: raise if the function no longer computes what it first did."""
-        if self._captured is None or self._first is None or (name := self._captured.changed()) is None:
-            return
-        # The value may only be printed or counted, which tracing the first shape again tells.
-        given, program, constants = self._first
-        try:
-            again, others = self._trace(given)
-        except TraceError as error:
-            raise changed_error(self.label, name) from error
-        if _text(again) != _text(program) or list(map(summary, others)) != constants:
-            raise changed_error(self.label, name)
-        self._captured = Captured(self.function)
-
-    def _slot(self, constant: Array, collect: bool) -> int | Array:
-        for slot, earlier in enumerate(self.closed_over):
-            if earlier is constant or _same_numpy_array(constant, earlier):
-                return slot
-        if not collect:
-            return constant
-        self.closed_over.append(constant)
-        return len(self.closed_over) - 1
-
-
-def _traced_again(
-    function: Callable[..., Element],
-    label: str,
-    finish: Finish,
-    sees_mask: bool,
-    first: tuple[ElementSpec, ...] | None,
-) -> Traces:
-    traces = Traces(function, label, finish, sees_mask)
-    if first is not None:  # so that its constants get the slots that they had
-        traces.program(first, collect=True)
-    return traces
-
-
-class _WeakTraces:
-    """Stands for a `Traces` without keeping it alive."""
-
-    def __init__(self, traces: Traces) -> None:
-        self._traces = weakref.ref(traces)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._traces(), name)
 
 
 def weakly(tree: _Tree) -> _Tree:
@@ -250,18 +49,6 @@ def weakly(tree: _Tree) -> _Tree:
     if "_weakly" not in vars(tree):
         vars(tree)["_weakly"] = jax.tree.map(loosen, tree, is_leaf=is_function)
     return vars(tree)["_weakly"]  # type: ignore[no-any-return]
-
-
-def _text(program: TracedFunction) -> str:
-    inner = walk(program.output) if isinstance(program.output, Stage) else ()
-    return repr([str(program.jaxpr), program.sources, [stage.describe() for stage in inner]])
-
-
-def _same_numpy_array(a: Array, b: Array) -> bool:
-    # JAX wraps a closed-over NumPy array anew in each trace.
-    if isinstance(a, jax.Array) or isinstance(b, jax.Array) or spec_of(a) != spec_of(b):
-        return False
-    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
 def _refuse_wrapped(function: Callable[..., Element], constants: list[Array], label: str) -> None:

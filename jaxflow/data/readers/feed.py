@@ -19,7 +19,8 @@ from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import Spec, device_dtype, field_name, spec_bytes, spec_of
 from jaxflow.data.functions.chain import Chain, Linked, Pending
 from jaxflow.data.functions.deferred import Share, deferred
-from jaxflow.data.functions.traced import ShapeCount, weakly
+from jaxflow.data.functions.traced import weakly
+from jaxflow.data.functions.traces import ShapeCount
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.pulling import first_addresses
 from jaxflow.data.protocol.stage import Stage, rebuilt

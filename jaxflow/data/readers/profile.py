@@ -13,7 +13,7 @@ import jax
 from jaxflow.core.aliases import Cursor
 from jaxflow.core.blocks import block_bytes, block_size
 from jaxflow.core.keys import Key, run_key
-from jaxflow.data.functions.traced import label_of
+from jaxflow.data.functions.calling import label_of
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.buffered import fetch_first
 from jaxflow.data.protocol.stage import Stage, first_cursor, pull, rebuilt, walk

@@ -24,7 +24,7 @@ from jaxflow.core.lazy import LazyColumn
 from jaxflow.core.source import CheckedSource
 from jaxflow.core.spec import Spec
 from jaxflow.core.user_code import is_own_class
-from jaxflow.data.functions.traced import label_of
+from jaxflow.data.functions.calling import label_of
 from jaxflow.data.protocol.stage import Stage, usual_spec, walk
 from jaxflow.data.saved import samples, schedules
 

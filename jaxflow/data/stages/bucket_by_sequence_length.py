@@ -16,7 +16,7 @@ from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import ArgumentError
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.sequences import Measured, lengths_of
-from jaxflow.data.functions.traced import call
+from jaxflow.data.functions.calling import call
 from jaxflow.data.protocol.buffered import BlockRows, gather
 from jaxflow.data.protocol.cursor import NOTHING, Scratch
 from jaxflow.data.protocol.dependencies import Dependencies

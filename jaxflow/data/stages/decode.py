@@ -8,8 +8,8 @@ from jaxflow.core.engine import HostEngine
 from jaxflow.core.lazy import blanks
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import Spec
+from jaxflow.data.functions.calling import label_of
 from jaxflow.data.functions.records import Conformer
-from jaxflow.data.functions.traced import label_of
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.protocol.unused import Leaves, left_blank
 from jaxflow.data.sources.columns import Columns

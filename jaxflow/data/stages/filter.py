@@ -11,8 +11,9 @@ from jaxflow.core.blocks import take_rows
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree, static
+from jaxflow.data.functions.results import as_decision
 from jaxflow.data.functions.tiled import call_on_block
-from jaxflow.data.functions.traced import UserFunction, as_decision
+from jaxflow.data.functions.traced import UserFunction
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.buffered import BlockRows, fetch_first, for_each, gather
 from jaxflow.data.protocol.cursor import REJECTED, Fault

@@ -18,8 +18,10 @@ from jaxflow.core.errors import DataError, TraceError, UsageError
 from jaxflow.core.keys import Key, run_key
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import size_varies, spec_bytes, spec_of
+from jaxflow.data.functions.calling import label_of
 from jaxflow.data.functions.tiled import call_eagerly
-from jaxflow.data.functions.traced import EAGER, Traces, UserFunction, label_of, weakly
+from jaxflow.data.functions.traced import EAGER, UserFunction, weakly
+from jaxflow.data.functions.traces import Traces
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.buffered import Buffered, branches, buffer, renumber, zeros
 from jaxflow.data.protocol.cursor import REJECTED, Fault, Scratch, has_fault

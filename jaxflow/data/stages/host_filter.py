@@ -11,8 +11,8 @@ from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import RecordError, WorkError
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import Spec
+from jaxflow.data.functions.calling import label_of
 from jaxflow.data.functions.records import Conformer
-from jaxflow.data.functions.traced import label_of
 from jaxflow.data.protocol.buffered import BlockRows, BufferedBlock
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import Extent

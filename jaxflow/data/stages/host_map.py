@@ -1,6 +1,7 @@
 """`host_map`: plain Python on each element or batch, on threads, processes or an executor."""
 
 import dataclasses
+import inspect
 import itertools
 import reprlib
 from collections.abc import Callable, Iterator
@@ -20,9 +21,9 @@ from jaxflow.core.pools import ExecutorChoice, Pool, WorkerDied, checked_executo
 from jaxflow.core.pools.pickling import Portable, Reduced
 from jaxflow.core.pytree import pytree, static
 from jaxflow.core.sequences import Sequences, compacted
+from jaxflow.data.functions.calling import call, label_of, unmasked
 from jaxflow.data.functions.plain import Failure, Part, PlainFunction, ragged_fields
 from jaxflow.data.functions.records import RECORD_BYTES, SPEC_TRIES, Conformer, record_error
-from jaxflow.data.functions.traced import label_of
 from jaxflow.data.options import AUTOTUNE, worker_count
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.keys import Draw, Randomness, at_position
@@ -39,6 +40,7 @@ _SHORT.maxstring = 300
 _USUAL_ROWS, _LEAST_SHARES = 256, 4
 # A worker gets its share of a block in this many pieces, so that one slow piece does not keep the rest waiting.
 _PIECES_EACH = 2
+_REPAIR_CALL = "a tuple's fields are passed as separate arguments, after a generator only with random=True"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -193,7 +195,19 @@ class HostMap(Numbered):
         name = self._name(addresses, block, range(failure.row, failure.row + 1))
         if failure.misfits:
             return self.conformer.misfit_error(f"its result on {name}", failure.error)
+        if isinstance(failure.error, TypeError) and not self._fits_arguments(block):
+            return record_error(self.conformer.label, name, failure.error, _REPAIR_CALL)
         return record_error(self.conformer.label, name, failure.error)
+
+    def _fits_arguments(self, block: Block) -> bool:
+        generator = [None] if self.draw else []
+        try:
+            call(inspect.signature(self.function).bind, unmasked(block), *generator)
+        except ValueError:  # Many built-in functions have no signature.
+            return True
+        except TypeError:
+            return False
+        return True
 
     def _death_error(self, death: WorkerDied, addresses: Address, block: Block, rows: range) -> WorkError:
         message = f"{self.conformer.label}: {death} while it had {self._name(addresses, block, rows)}."

@@ -12,8 +12,8 @@ from jaxflow.core.counter import Counter
 from jaxflow.core.engine import HostEngine
 from jaxflow.core.errors import DataError, UsageError, shown
 from jaxflow.core.keys import Key
+from jaxflow.data.functions.calling import call
 from jaxflow.data.functions.records import MAX_FAILURES, RECORD_BYTES, SPEC_TRIES, record_error
-from jaxflow.data.functions.traced import call
 from jaxflow.data.protocol.buffered import fetch_first
 from jaxflow.data.protocol.cursor import NOTHING, Scratch
 from jaxflow.data.protocol.extent import Extent

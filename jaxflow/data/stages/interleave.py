@@ -9,7 +9,7 @@ from jaxflow.core.arguments import integer
 from jaxflow.core.counter import Counter
 from jaxflow.core.errors import UsageError, shown
 from jaxflow.core.pytree import pytree, static
-from jaxflow.data.functions.traced import label_of
+from jaxflow.data.functions.calling import label_of
 from jaxflow.data.options import AUTOTUNE
 from jaxflow.data.protocol.buffered import BlockRows, BufferedBlock, fetch_first
 from jaxflow.data.protocol.cursor import REJECTED, Fault, Lookahead, has_fault

@@ -16,8 +16,9 @@ from jaxflow.core.pytree import pytree, static
 from jaxflow.core.spec import RaggedSpec, size_varies, spec_bytes, spec_of
 from jaxflow.data.functions.chain import Compiled, Pending
 from jaxflow.data.functions.deferred import Deferred, OwnRows, deferred
+from jaxflow.data.functions.results import as_element
 from jaxflow.data.functions.tiled import call_on_block
-from jaxflow.data.functions.traced import UserFunction, as_element
+from jaxflow.data.functions.traced import UserFunction
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.fetching import Fetch, fetch_of

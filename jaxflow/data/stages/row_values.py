@@ -11,7 +11,8 @@ from jaxflow.core.device import is_traced, to_host
 from jaxflow.core.errors import ArgumentError, DataError, TraceError, UsageError
 from jaxflow.core.keys import run_key
 from jaxflow.core.progress import Progress
-from jaxflow.data.functions.traced import UserFunction, as_element
+from jaxflow.data.functions.results import as_element
+from jaxflow.data.functions.traced import UserFunction
 from jaxflow.data.options import AUTOTUNE, Settings
 from jaxflow.data.protocol.stage import Stage
 from jaxflow.data.readers.python import blocks

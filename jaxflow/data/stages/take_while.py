@@ -10,7 +10,8 @@ from jaxflow.core.aliases import Array, Cursor
 from jaxflow.core.engine import Engine
 from jaxflow.core.keys import Key
 from jaxflow.core.pytree import pytree
-from jaxflow.data.functions.traced import UserFunction, as_decision
+from jaxflow.data.functions.results import as_decision
+from jaxflow.data.functions.traced import UserFunction
 from jaxflow.data.options import Settings
 from jaxflow.data.protocol.dependencies import Dependencies
 from jaxflow.data.protocol.extent import UNKNOWN, Extent

@@ -15,12 +15,13 @@ from jaxflow.train.aliases import Data, Figure, Logs, Ranks, Shapes, StepInputs
 from jaxflow.train.hooks import Hooks
 from jaxflow.train.run.agreement import check_same_data, check_same_start
 from jaxflow.train.run.cursor import FeedCursor, as_validation_batches
+from jaxflow.train.run.passes import steps_in
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, StepProgram
 from jaxflow.train.run.progress import Progress
 from jaxflow.train.run.span import optional_count
 from jaxflow.train.run.stepper import Stepper
-from jaxflow.train.run.training import Training, Validation, steps_in
+from jaxflow.train.run.training import Training, Validation
 
 
 class Evaluation:

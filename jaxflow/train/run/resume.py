@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxflow.core.errors import StateError
 from jaxflow.core.processes import Processes
 from jaxflow.core.tensor_files import require_storable
 from jaxflow.core.thread_settings import ThreadSettings
-from jaxflow.train.aliases import Array, Figure, Json, KeyPath, PyTree, Shapes, State
+from jaxflow.train.aliases import Array, Json, KeyPath, PyTree, Shapes, State
 from jaxflow.train.checkpoint.backend import Snapshot, Wanted
 from jaxflow.train.checkpoint.checkpoint import Checkpoint, backend_of, best_of
 from jaxflow.train.checkpoint.digests import check_same_frozen, digest_of, frozen_by_name
@@ -26,10 +26,9 @@ from jaxflow.train.checkpoint.leaves import (
     signature_of,
 )
 from jaxflow.train.checkpoint.position import position_arrays, saved_position
+from jaxflow.train.run.history import History
 from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import DataPosition, TrainState, parted_state
-
-History: TypeAlias = dict[str, list[Figure]]
 
 
 class Moment(NamedTuple):

@@ -1,63 +1,41 @@
 """The epochs of one run: validation, callbacks, history and checkpoints around the steps."""
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, StateError
-from jaxflow.core.keys import Seed, seed_words
+from jaxflow.core.keys import seed_words
 from jaxflow.core.meshes import no_mesh, using_mesh
 from jaxflow.data.dataset import Dataset
 from jaxflow.data.readers.feed import Feed
-from jaxflow.train.aliases import Figure, Json, Logs, Params, PyTree, Ranks, Shapes, State, StepInputs
+from jaxflow.train.aliases import Json, Logs, Params, PyTree, Ranks, Shapes, State, StepInputs
 from jaxflow.train.checkpoint.backend import Snapshot
-from jaxflow.train.checkpoint.checkpoint import Checkpoint, as_checkpoint, best_of
+from jaxflow.train.checkpoint.checkpoint import as_checkpoint, best_of
 from jaxflow.train.checkpoint.identity import Describe, RunIdentity
-from jaxflow.train.hooks import Callback, Figures, Hooks
+from jaxflow.train.hooks import Figures, Hooks
 from jaxflow.train.run.agreement import check_same_data, check_same_start
 from jaxflow.train.run.cursor import FeedCursor
+from jaxflow.train.run.history import EndedEpoch, EpochRecords
 from jaxflow.train.run.interrupts import Interrupts
 from jaxflow.train.run.lending import Lender
 from jaxflow.train.run.logbook import Logbook
+from jaxflow.train.run.passes import Passes, steps_in
 from jaxflow.train.run.placement import Placement
 from jaxflow.train.run.program import MAX_STEPS, Plan, StepProgram
 from jaxflow.train.run.progress import Progress
-from jaxflow.train.run.resume import History, Moment, Resumer, saved_totals
+from jaxflow.train.run.resume import Moment, Resumer, saved_totals
+from jaxflow.train.run.settings import Settings, seed_number
 from jaxflow.train.run.span import Span, optional_count
 from jaxflow.train.run.stepper import Stepper
-from jaxflow.train.scoring.gaps import warn_of_nan_params
-from jaxflow.train.scoring.totals import Totals
 from jaxflow.train.state import DataPosition, Run, TrainState, frozen_leaves
 
 # The input is named as the bottleneck once the device has waited this long, and for this share of the run.
 STARVED_SECONDS, STARVED_SHARE = 1.0, 0.5
-
-
-class Settings(NamedTuple):
-    """The arguments that `fit`, `loop` and `sweep` share."""
-
-    epochs: int | None
-    steps: int | None
-    validate_every: int | None
-    log_every: int | None
-    seed: Seed | None
-    steps_per_epoch: int | None
-    initial_epoch: int | None
-    callbacks: Iterable[Callback]
-    checkpoint: Checkpoint | None
-    steps_per_execution: int | None
-    mesh: jax.sharding.Mesh | str | None
-    verbose: int | str
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
-        return cls._make(arguments[name] for name in cls._fields)
 
 
 class Validation(NamedTuple):
@@ -83,16 +61,8 @@ class Job(NamedTuple):
     start: Callable[[PyTree], State] = lambda state: state
 
 
-class _EndedEpoch(NamedTuple):
-    """An epoch whose steps have been dispatched, and whose figures have not been read."""
-
-    totals: Totals
-    hid_nan: jax.Array | None
-    steps: int
-
-
 class Training:
-    """One call of `fit` or `loop`. It owns the epoch, the history, and the parts that do the rest."""
+    """One call of `fit` or `loop`. It owns the epoch, and the parts that do the rest."""
 
     def __init__(self, job: Job, given: PyTree, data: Dataset, settings: Settings) -> None:
         self.job, self.data = job, data
@@ -110,13 +80,8 @@ class Training:
         self.log_every = optional_count(settings.log_every, "log_every")
         self.logbook = Logbook(self.hooks.log_every(self.log_every), job.program, self.placement, self.hooks)
         self._may_starve = data._stage.traits.runs_on_host
-        self.history: History = {}
-        self.looks_for_nan = True
         self.resumer: Resumer | None = None
-        self._unread: _EndedEpoch | None = None
         self._total: int | None = None  # the steps that the epoch under way will have, if that is known
-        # Whether passes are numbered apart from epochs. `epochs` is then a number of passes.
-        self.counts_passes = self.span.steps is not None or self.span.validate_every is not None
 
         self.stepper = Stepper(
             job.program,
@@ -134,6 +99,9 @@ class Training:
             lender.start(lambda: job.start(given))
             self._count_on(settings, given._position if isinstance(given, TrainState) else None)
         self.cursor = FeedCursor(data, self.seed, chunk or MAX_STEPS, self.placement.devices, job.make_feed)
+        self.passes = Passes(self.span, self.cursor)
+        stepper, params = self.stepper, job.params
+        self.records = EpochRecords(job.program, self.progress, params and (lambda: params(stepper.state)))
 
     def _count_on(self, settings: Settings, position: DataPosition | None) -> None:
         """Take the seed, the epoch and the step from the arguments, or else from the state."""
@@ -154,11 +122,6 @@ class Training:
     @property
     def step(self) -> int:
         return self.steps_before + self.stepper.steps
-
-    @property
-    def _keeps_place(self) -> bool:
-        """Whether an epoch may begin elsewhere than at the start of the pass with its number."""
-        return self.counts_passes or self.span.steps_per_epoch is not None
 
     def run(self) -> Run:
         stepper = self.stepper
@@ -183,7 +146,7 @@ class Training:
             if self.resumer and snapshot and snapshot.info["epoch"] >= self.epoch:
                 self._resume(self.resumer, snapshot)
             else:
-                self._seek(exactly=False)
+                self.passes.seek(self.position, self.epoch, bool(stepper.steps), exactly=False)
             del snapshot
             while not self.hooks.stopped and self._has_epoch() and self._run_epoch():
                 pass
@@ -191,13 +154,15 @@ class Training:
             if self.resumer:
                 self.resumer.wait()
                 self.check_signals(wait=True)
-            self.hooks.call("on_train_end", {name: values[-1] for name, values in self.history.items()})
-            self.position = self._position() if self._keeps_place else None
+            self.hooks.call(
+                "on_train_end", {name: values[-1] for name, values in self.records.history.items()}
+            )
+            self.position = self.passes.position() if self.passes.keep_place else None
             self.reclaim_state()
         state = self.placement.for_caller(stepper.state)
         if isinstance(state, TrainState):
             state = state.replace(_position=self.position)
-        return Run(state, self.history, self.seed, logs=self.logbook.columns)
+        return Run(state, self.records.history, self.seed, logs=self.logbook.columns)
 
     def check_signals(self, wait: bool = False) -> None:
         """If any process has been told to stop, save and leave."""
@@ -238,12 +203,14 @@ class Training:
 
     def _step_inputs(self) -> StepInputs:
         cursor = self.cursor
-        place = (cursor.number, cursor.taken - self.stepper.steps) if self.counts_passes else (self.epoch, 0)
+        place = (
+            (cursor.number, cursor.taken - self.stepper.steps) if self.passes.are_counted else (self.epoch, 0)
+        )
         return self.placement.view(self.job.step_inputs(self.seed, *place))
 
     def _resume(self, resumer: Resumer, snapshot: Snapshot) -> None:
         stepper = self.stepper
-        state, moment, self.history = resumer.restore(snapshot, stepper.state)
+        state, moment, self.records.history = resumer.restore(snapshot, stepper.state)
         self.replace_state(state)
         del state
         self.reclaim_state()
@@ -262,7 +229,7 @@ class Training:
         self.progress.say(f"Resuming from {snapshot.source}")
         if moment.logs:
             self.logbook.set_state(moment.logs)
-        self._seek(exactly=True)
+        self.passes.seek(self.position, self.epoch, bool(stepper.steps), exactly=True)
 
     def _first_batch(self) -> Shapes:
         self.cursor.start(0)
@@ -279,38 +246,18 @@ class Training:
         if self.hooks.rehearse(foreseen) and best and not foreseen.may_gain(best.figure):
             best.check(foreseen.ranks)
 
-    def _seek(self, exactly: bool) -> None:
-        """Go to where the checkpoint or the state left the data. A state may have been given other data."""
-        position = self.position
-        if position and position.counts_passes and not self.span.steps_per_epoch:
-            self.counts_passes = True
-        if position and (self._keeps_place or self.stepper.steps):
-            with contextlib.nullcontext() if exactly else contextlib.suppress(StateError):
-                return self.cursor.seek(position)
-        self.cursor.start(position.pass_number if position and position.counts_passes else self.epoch)
-
-    def _position(self, buffer: bytearray | None = None) -> DataPosition:
-        return self.cursor.position(buffer)._replace(counts_passes=self.counts_passes)
-
     def _has_epoch(self) -> bool:
         """Whether there is an epoch to begin or to finish. A pass that the last one used up is left behind."""
-        span, cursor, is_under_way = self.span, self.cursor, bool(self.stepper.steps)
+        span, is_under_way = self.span, bool(self.stepper.steps)
         if span.steps is not None and self.step >= span.steps:
             return is_under_way and self.step == span.steps
-        if self.counts_passes and not is_under_way and cursor.taken and self.stepper.fetch(cursor, 0) is None:
-            cursor.start(cursor.number + 1)
-        return span.epochs is None or (cursor.number if self.counts_passes else self.epoch) < span.epochs
+        if not is_under_way:
+            self.passes.leave_if(lambda: self.stepper.fetch(self.cursor, 0) is None)
+        return self.passes.allow(self.epoch)
 
     def is_last_epoch(self) -> bool:
         """Whether the run is known to end with the steps that it has taken."""
-        if self.span.epochs is None:
-            return self.step == self.span.steps
-        if self.counts_passes:
-            return self._pass_is_over() and self.cursor.number + 1 == self.span.epochs
-        return self.epoch + 1 == self.span.epochs
-
-    def _pass_is_over(self) -> bool:
-        return self.cursor.ended or self.cursor.taken == self.data._known_length
+        return self.passes.end_with(self.epoch, self.step)
 
     def _take_steps(self, limit: int | None) -> None:
         """The steps of an epoch, from as many passes as it takes."""
@@ -319,33 +266,22 @@ class Training:
             stepper.inputs = self._step_inputs()
             with self.placement.tracing():
                 stepper.run(cursor, limit, self.progress, self._between_chunks)
-            is_last_pass = self.counts_passes and cursor.number + 1 == self.span.epochs
-            if not (cursor.ended and cursor.taken and self.span.crosses_passes) or is_last_pass:
+            if not self.passes.carry_on():
                 return
-            cursor.start(cursor.number + 1)
-
-    def _expected_steps(self, limit: int | None) -> int | None:
-        span, cursor, length = self.span, self.cursor, self.data._known_length
-        if length is None or span.steps_per_epoch or (span.validate_every and span.steps):
-            return limit
-        passes = span.epochs - cursor.number if span.validate_every and span.epochs else 1
-        left = self.stepper.steps + passes * length - cursor.taken
-        return left if limit is None else min(left, limit)
 
     def _run_epoch(self) -> bool:
         """Returns whether there is data for another."""
         stepper, cursor, epoch = self.stepper, self.cursor, self.epoch
         if not stepper.steps:
-            if not self._keeps_place:
-                cursor.start(epoch)
+            self.passes.begin_epoch(epoch)
             self.hooks.call("on_epoch_begin", epoch, {})
         limit = self.span.limit(self.step, stepper.steps)
-        self._total = self._expected_steps(limit)
-        if self._unread is None:
+        self._total = self.passes.expected_steps(stepper.steps, limit)
+        if self.records.unread is None:
             self._show_epoch()
         self._take_steps(limit)
-        if self._unread:
-            self._catch_up()
+        if self.records.unread:
+            self.records.catch_up()
             self._show_epoch()
         cut_short = stepper.diverged or self.hooks.stopped
         ran_out = not cut_short and cursor.ended and not cursor.taken
@@ -369,54 +305,37 @@ class Training:
             self._save_steps()  # so that a later call finishes this epoch
         with stepper.pace.paused() if is_watched else contextlib.nullcontext():
             self._end_epoch(is_last, is_watched)
-        if self.counts_passes and cursor.taken and self._pass_is_over():
-            cursor.start(cursor.number + 1)
+        self.passes.leave_if(self.passes.is_over)
         if self.resumer and not cut_short:
             self._save(self.resumer)
         return not ran_out
 
     def _show_epoch(self) -> None:
         end = self.steps_before + self._total if self._total else 0
-        self.progress.begin(self.span.title(self.epoch, end, self.counts_passes), self._total)
+        self.progress.begin(self.span.title(self.epoch, end, self.passes.are_counted), self._total)
 
     def _end_epoch(self, is_last: bool, is_watched: bool) -> None:
         stepper = self.stepper
-        ended = _EndedEpoch(stepper.totals, stepper.hid_nan, stepper.steps)
+        ended = EndedEpoch(stepper.totals, stepper.hid_nan, stepper.steps)
         if is_watched:
-            logs = self._read(ended, is_last)
+            logs = self.records.read(ended, is_last)
             logs |= {f"val_{name}": value for name, value in self._validate().items()}
         if isinstance(stepper.state, TrainState):
             stepper.state = stepper.state.replace(epoch=self.placement.put(np.int32(self.epoch + 1)))
         if is_watched:
             self.progress.end(stepper.steps, logs)
             self.hooks.call("on_epoch_end", self.epoch, logs)
-            self.history = _extended(self.history, logs)
+            self.records.add(logs)
         else:
-            self._unread = ended
+            self.records.unread = ended
         self.epoch, self.steps_before = self.epoch + 1, self.step
         stepper.begin_epoch()
 
     def _drain(self) -> None:
         """Wait for the device, and read all that it has left."""
         self.stepper.drain()
-        self._catch_up()
+        self.records.catch_up()
         self.logbook.deliver()
-
-    def _catch_up(self) -> None:
-        """Read the figures of the epoch before this one, if that was put off."""
-        ended, self._unread = self._unread, None
-        if ended is not None:
-            logs = self._read(ended, is_last=False)
-            self.progress.end(ended.steps, logs)
-            self.history = _extended(self.history, logs)
-
-    def _read(self, ended: _EndedEpoch, is_last: bool) -> Logs:
-        logs = self.job.program.result(ended.totals)
-        # NaN parameters show in the next step's loss, but not why; and the last step has no next.
-        if self.job.params is not None and self.looks_for_nan:  # noqa: SIM102
-            if jax.device_get(ended.hid_nan) or (is_last and np.isfinite(logs["loss"]).all()):
-                self.looks_for_nan = not warn_of_nan_params(self.job.params(self.stepper.state))
-        return logs
 
     def _validate(self) -> Logs:
         try:
@@ -431,8 +350,8 @@ class Training:
 
     def _between_chunks(self) -> int | None:
         self.reclaim_state()
-        if self.stepper.steps and self._unread:
-            self._catch_up()
+        if self.stepper.steps and self.records.unread:
+            self.records.catch_up()
             self._show_epoch()
         self.logbook.deliver(self.logbook.step - self.stepper.queued)
         self._tell_if_starved()
@@ -463,43 +382,10 @@ class Training:
     def _save(self, resumer: Resumer) -> None:
         """Queue a copy of everything, to be written while training goes on."""
         stepper = self.stepper
-        position = self._position(bytearray()) if stepper.steps or self._keeps_place else None
+        position = self.passes.position(bytearray()) if stepper.steps or self.passes.keep_place else None
         moment = Moment(
             self.step, self.epoch, stepper.steps, position, self.hooks.get_states(), self.logbook.get_state()
         )
-        history = functools.partial(self._sound_history, self.history, self._unread, stepper.totals)
+        history = self.records.for_checkpoint(stepper.totals, self.hooks.halts)
         resumer.save(stepper.state, moment, stepper.totals, stepper.batch, history)
         self.saved_at = self.step
-
-    def _sound_history(
-        self, history: History, unread: _EndedEpoch | None, totals: Totals | None
-    ) -> History | None:
-        """For the writer's thread, which can wait for the device. Bad data raises, and divergence gives None."""
-        if totals is not None:
-            self.job.program.result(totals)
-            if self.hooks.halts and jax.device_get(totals.diverged):
-                return None
-        return history if unread is None else _extended(history, self.job.program.result(unread.totals))
-
-
-def steps_in(data: Dataset, caller: str, limit: str) -> int | None:
-    """The batches in a pass, if that is known. Counting them would read the data an extra time."""
-    if data._is_endless:
-        raise ArgumentError(
-            f"{caller}: the dataset is endless. Give {limit}=, add take(n) or remove repeat()."
-        )
-    return data._known_length
-
-
-def seed_number(seed: Seed) -> int:
-    high, low = seed_words(seed)
-    return int(high) << 32 | int(low)
-
-
-def _extended(history: History, logs: Logs) -> History:
-    return history | {name: [*history.get(name, ()), _plain(value)] for name, value in logs.items()}
-
-
-def _plain(value: Figure) -> Figure:
-    value = jax.device_get(value) if isinstance(value, jax.Array) else value
-    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
