@@ -16,8 +16,10 @@ from jaxflow.cli.predictor import Predictor, add_model_flags, class_scores
 from jaxflow.cli.sources import load_ids, load_inputs
 from jaxflow.core.errors import ArgumentError, DataError
 from jaxflow.core.files import atomic_write
+from jaxflow.core.spreadsheets import as_cell
 from jaxflow.graph.opening import printable
 from jaxflow.io.images import IMAGE_SUFFIXES
+from jaxflow.io.opening import warn
 
 
 def register(subparsers: Any) -> None:
@@ -49,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
         for (name, *ids), fields in rows:
             print(printable(f"{ids[0] if ids else name}: {_sentence(fields)}"))
         return
+    escaped = 0
     with _text_file(args.csv) as file:
         writer = csv.writer(file, lineterminator="\n")
         for index, ((name, *ids), fields) in enumerate(rows):
@@ -58,8 +61,13 @@ def run(args: argparse.Namespace) -> None:
                         f"--id {args.id} is also a column of the predictions. Rename it in the table."
                     )
                 writer.writerow(map(_cell, ["input", *[args.id] * len(ids), *fields]))
-            # An id is never escaped, or it would no longer match its table.
-            writer.writerow([_cell(name), *ids, *map(_cell, fields.values())])
+            writer.writerow(map(_cell, [name, *ids, *fields.values()]))
+            escaped += sum(as_cell(its) != its for its in ids)
+    if escaped:
+        warn(
+            f"{escaped} id(s) in {args.id!r} start like a formula, and are written after an apostrophe so that "
+            "a spreadsheet shows them as text. Remove it before joining on them."
+        )
 
 
 def _examples(
@@ -126,12 +134,7 @@ def _sentence(fields: dict[str, Any]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False)
-    if not isinstance(value, str) or not value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return value
-    # A spreadsheet would run such text as a formula, unless it is a plain number.
-    return value if value[1:].replace(".", "", 1).isdecimal() and value[0] == "-" else f"'{value}"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else as_cell(value)
 
 
 @contextlib.contextmanager

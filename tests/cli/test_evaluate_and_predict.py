@@ -98,9 +98,22 @@ def test_saved_preprocessing_is_applied_and_regression_is_scored(run, tmp_path):
     assert "preprocessing: 'Normalization'" in run("inspect m.jf")
 
 
+@pytest.mark.filterwarnings("default::jaxflow.io.DataWarning")
+def test_an_id_never_becomes_a_formula(run, capsys):
+    jf.save(jf.Model(lambda w, x: w * x[:, 0], jnp.float32(2)), "m.jf", np.ones((3, 1), np.float32))
+    formulas, plain = ["=1+1", "+A1", "-A1", "@SUM(A1)", "-1-1"], ["-7", "-.5", "a=b"]
+    with open("t.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("Key", "x"), *((key, 1) for key in formulas + plain)])
+    assert main(["predict", "m.jf", "t.csv", "--id", "Key", "--csv", "-"]) == 0
+    out, err = capsys.readouterr()
+    written = [row["Key"] for row in csv.DictReader(out.splitlines())]
+    assert written == [f"'{key}" for key in formulas] + plain
+    assert "5 id(s) in 'Key' start like a formula" in err
+
+
 def test_an_id_column_is_kept_as_written(run, tmp_path):
     jf.save(jf.Model(lambda w, x: w * x[:, 0], jnp.float32(2)), "m.jf", np.ones((3, 1), np.float32))
-    ids = ["00123", "NA", "-x1", "", "1.50", "a,b", "16777217"]
+    ids = ["00123", "NA", "-1.50", "", "1.50", "a,b", "16777217"]
     with open("t.csv", "w", newline="") as file:
         csv.writer(file).writerows([("Key", "x"), *zip(ids, range(7), strict=True)])
     large = [2**62 + 1, -5]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxflow.core.errors import ArgumentError, FormatError, shown
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import PathLike, atomic_write, file_errors
+from jaxflow.core.spreadsheets import as_cell
 from jaxflow.train.aliases import Figure, Logs, PyTree
 from jaxflow.train.hooks import Callback
 
@@ -79,7 +80,7 @@ class CSVLogger(Callback):
         self._text = bytearray(self._lines([self._columns, *rows] if rows else []))
 
     def _add(self, row: Row, logs: Logs) -> None:
-        row |= {_as_text(name): _as_text(np.asarray(value).tolist()) for name, value in logs.items()}
+        row |= {as_cell(name): as_cell(np.asarray(value).tolist()) for name, value in logs.items()}
         if row.keys() <= self._columns.keys():
             self._text += (line := self._lines([row]))
         else:
@@ -99,11 +100,6 @@ class CSVLogger(Callback):
         file, self._file = self._file, None
         if file is not None:
             file.close()
-
-
-def _as_text(cell: Figure) -> Figure:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 
 class TensorBoard(Callback):
