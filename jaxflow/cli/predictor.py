@@ -1,6 +1,7 @@
 """A saved model or a frozen graph, fed from files as `evaluate` and `predict` are told to."""
 
 import argparse
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -230,14 +231,11 @@ def _lines(path: Path) -> list[str]:
 
 def _feed(text: str) -> tuple[str, Any]:
     name, _, value = text.rpartition("=")
-    try:
-        number = {"true": True, "false": False}.get(value.lower())
+    if name and value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
+    with contextlib.suppress(ValueError):
         if name:
-            return name, (int if value.lstrip("-").isdecimal() else float)(
-                value
-            ) if number is None else number
-    except ValueError:
-        pass
+            return name, int(value) if value.lstrip("-").isdecimal() else float(value)
     raise ArgumentError(f"--feed takes NAME=NUMBER, NAME=true or NAME=false, not {text!r}.")
 
 

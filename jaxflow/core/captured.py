@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import TraceError
+from jaxflow.core.keys import is_key
 from jaxflow.core.user_code import INSTALLED
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
@@ -93,8 +94,7 @@ class _DeviceArray:
         if any(each.is_deleted() or not each.is_fully_addressable for each in pair):
             return False
         with jax.core.eval_context():
-            is_key = [jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key) for each in pair]
-            old, new = (jax.random.key_data(a) if key else a for a, key in zip(pair, is_key, strict=True))
+            old, new = (jax.random.key_data(each) if is_key(each) else each for each in pair)
         return summary(jax.device_get(old)) == summary(jax.device_get(new))
 
 

@@ -87,9 +87,8 @@ class HostEngine(Engine):
 
     on_host = True
     xp = np  # type: ignore[assignment]
-    blocks: BlockCache | None = (
-        None  # An engine that has threads keeps lazy columns' blocks, and loads ahead.
-    )
+    # An engine that has threads keeps lazy columns' blocks, and loads ahead.
+    blocks: BlockCache | None = None
 
     def __init__(
         self,

@@ -76,9 +76,8 @@ def _new_partial(target: Path) -> Iterator[Path]:
 def clear_partials(target: Path) -> None:
     """Remove what killed writers of `target` left behind."""
     names, start = [], f".{target.name}."
-    with contextlib.suppress(
-        OSError
-    ):  # A glob would compile a pattern for each target, which takes milliseconds.
+    # A glob would compile a pattern for each target, which takes milliseconds.
+    with contextlib.suppress(OSError):
         names = [name for name in os.listdir(target.parent) if name.startswith(start)]
     for partial in (target.with_name(name) for name in names if name[len(start) :].endswith(".partial")):
         with contextlib.suppress(OSError), locked(partial) as abandoned:

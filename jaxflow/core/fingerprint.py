@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxflow.core.columns import Column, array_fingerprint
 from jaxflow.core.files import file_stamp
+from jaxflow.core.keys import is_key
 from jaxflow.core.source import CheckedSource
 from jaxflow.core.user_code import INSTALLED, UserCode
 
@@ -29,7 +30,7 @@ def digest(*parts: Any) -> str:
 
 
 def host_array(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         array = jax.random.key_data(array)
     return np.asarray(jax.device_get(array))
 

@@ -53,6 +53,11 @@ def fold(key: Key, *values: Any) -> Key:
     return high, low
 
 
+def is_key(value: object) -> bool:
+    """Whether this is an array of JAX's typed keys."""
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def seed_words(seed: Any, name: str = "seed") -> Key:
     """A seed, which is an int or a JAX key and may be traced, as two words.
 
@@ -68,7 +73,7 @@ def seed_words(seed: Any, name: str = "seed") -> Key:
                 return seed_words(int(jax.device_get(seed)), name)
             return word(seed >> 32) if seed.dtype.itemsize == 8 else word(0), word(seed)
         data = seed
-        if seed.shape == () and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if seed.shape == () and is_key(seed):
             with jax.ensure_compile_time_eval():
                 data = jax.random.key_data(seed)
         if data.dtype == np.uint32 and data.shape in ((2,), (4,)):

@@ -92,9 +92,8 @@ def _is_own(module: types.ModuleType) -> bool:
 
 def _class_members(cls: type) -> Iterator[tuple[str, object]]:
     for name, member in vars(cls).items():
-        if inspect.isgetsetdescriptor(
-            member
-        ):  # A class written in Rust has these in a new order at each run.
+        # A class written in Rust has these in a new order at each run.
+        if inspect.isgetsetdescriptor(member):
             continue
         if isinstance(member, staticmethod | classmethod):
             member = member.__func__

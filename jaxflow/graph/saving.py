@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError, UsageError
 from jaxflow.core.files import PathLike
+from jaxflow.core.keys import is_key
 from jaxflow.core.meshes import automatic, chosen_sharding, context_mesh, mesh_free, no_mesh
 from jaxflow.core.padding import Masked
 from jaxflow.core.paths import Location, StorageOptions, locate
@@ -27,7 +28,6 @@ from jaxflow.graph.program import TracedProgram, output_positions
 from jaxflow.graph.structure import decode, encode, plain, restorer
 from jaxflow.graph.tracing import abstract, shape_from, tracing_errors
 from jaxflow.train.model.model import Model, _Stateless
-from jaxflow.train.trees import is_key
 
 __all__ = ["load", "save"]
 

@@ -129,9 +129,8 @@ class _Table:
                     ) from error
         self._footer_bytes += parquet.footer_size
         parquet.keep_only(names.values(), footer=self._footer_bytes <= _FOOTERS_KEPT)
-        is_as_before = (
-            self.shards and names == self.shards[-1].names
-        )  # Thousands of files then share one dict.
+        # Thousands of files can then share one dict.
+        is_as_before = self.shards and names == self.shards[-1].names
         self.shards.append(_Shard(parquet, keys, self.shards[-1].names if is_as_before else names))
 
     def _checked(self, declared: object) -> dict[str, Spec]:

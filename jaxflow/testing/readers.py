@@ -10,10 +10,7 @@ import numpy as np
 
 import jaxflow as jf
 from jaxflow.core.aliases import Element
-from jaxflow.testing.leaves import (
-    on_host,
-    without_key,
-)
+from jaxflow.testing.leaves import on_host, without_key
 
 
 def closed(iterator: Any) -> Iterator[Element]:

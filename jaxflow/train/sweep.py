@@ -34,9 +34,8 @@ from jaxflow.train.trainer import Trainer, steps_of
 from jaxflow.train.trees import shapes_of
 
 Make = Callable[..., tuple[Trainer, Model]]
-Shared = dict[
-    int, jax.Array
-]  # frozen parameters that all runs have in common, by their place among the leaves
+# Frozen parameters that all runs have in common, by their place among the leaves.
+Shared = dict[int, jax.Array]
 Point = tuple[int, dict[str, float]]  # a run's seed and hyperparameters
 
 
@@ -229,9 +228,8 @@ class _Together:
                 n: x for n, x in shared.items() if leaves[n] is x or digest_of(leaves[n]) == digest_of(x)
             }
             structures.append(structure)
-            runs.append(
-                [shared.get(n, leaf) for n, leaf in enumerate(leaves)]
-            )  # which drops a copy of the base
+            # This drops the run's own copy of the base.
+            runs.append([shared.get(n, leaf) for n, leaf in enumerate(leaves)])
         return structures, [_without_shared(leaves, shared) for leaves in runs], shared
 
     def _rebuild(self, inputs: tuple[Point, Shared], leaves: State) -> tuple[TrainerSteps, TrainState]:

@@ -282,9 +282,8 @@ class Trainer:
         if not isinstance(model, TrainState):
             return self.init(model)
         expected = jax.eval_shape(self.init, model.model)
-        if (expected.ema_state is None) != (
-            model.ema_state is None
-        ):  # as when `ema` was set or removed by hand
+        # They differ when `ema` was set or removed by hand.
+        if (expected.ema_state is None) != (model.ema_state is None):
             model = model.replace(ema_state=self._steps.first_ema_state(model.model))
         if jax.tree.structure(expected) != jax.tree.structure(model):
             raise ArgumentError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from jaxflow.core.keys import is_key
 from jaxflow.train.aliases import PyTree, Shapes
 
 
@@ -23,10 +24,6 @@ def parts_of(tree: PyTree) -> dict[str | int, PyTree]:
     if isinstance(tree, tuple | list):
         return dict(enumerate(tree))
     return dict(tree) if isinstance(tree, Mapping) else {}
-
-
-def is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def widened(leaf: jax.Array) -> jax.Array:

@@ -51,9 +51,8 @@ class PlainFunction:
     function: Callable[..., object]
     conformer: Conformer
     batch_size: int | None
-    ragged: Sequence[
-        bool
-    ]  # for each field of the input, whether a batch of it is a `Ragged` whatever its lengths
+    # For each field of the input, whether a batch of it is a `Ragged` whatever its lengths.
+    ragged: Sequence[bool]
     decides: bool = False  # It is a predicate.
     portable: Portable | None = None  # what is pickled in place of `function`
 

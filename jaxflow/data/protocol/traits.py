@@ -10,9 +10,7 @@ class Traits:
     """All but `inspects` hold for a stage if they hold for one of its inputs."""
 
     host_reason: str | None = None  # why the pipeline cannot be part of a compiled program
-    needs_host: bool = (
-        False  # Python readers must use the host engine, which compiles a shape when it appears
-    )
+    needs_host: bool = False  # Python readers must use the host engine, which compiles shapes as they come
     prefers_host: bool = False  # they had better, since the program would take long to compile
     computed: bool = False  # fetching an element twice costs more than a second gather
     waits: bool = False  # the next element may not exist yet, as with a generator that reads a queue

@@ -135,9 +135,8 @@ class Feeder:
         """A stream is searched in a loop of unknown count, for which a GPU drains its queue: so search seldom."""
         if placing.platform_of(self._place) == "cpu":
             return self._steps
-        fitting = _BYTES_AHEAD // max(
-            self._stage.cost.element_bytes, 1
-        )  # A filter may hold all that it tests.
+        # A filter may hold all that it tests.
+        fitting = _BYTES_AHEAD // max(self._stage.cost.element_bytes, 1)
         return max(_FEWEST_AHEAD, min(_MOST_AHEAD, fitting))
 
     def _most(self, cost: Callable[[], Cost]) -> int:

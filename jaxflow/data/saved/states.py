@@ -20,7 +20,7 @@ from jaxflow.core.blocks import column_of
 from jaxflow.core.columns import native, object_array
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import FatalRecordError, RecordError, StateError
-from jaxflow.core.keys import Key
+from jaxflow.core.keys import Key, is_key
 from jaxflow.core.nesting import check_depth
 from jaxflow.data.protocol.buffered import BlockRows, Buffered, BufferedBlock
 from jaxflow.data.protocol.cursor import Fault, Lookahead, MixedRows, Scratch
@@ -186,7 +186,7 @@ def _encode(node: Cursor, store: Store) -> Json:
             return {"dict": [[name, _encode(value, store)] for name, value in node.items()]}
     if not hasattr(node, "__array__") and not np.isscalar(node):
         return _encode(tuple(jax.tree.leaves(node)), store)  # A node of a buffered element, such as Masked.
-    if isinstance(node, jax.Array) and jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+    if is_key(node):
         node = jax.random.key_data(node)
     array = native(np.asarray(jax.device_get(node)))
     if array.dtype == object:

@@ -11,12 +11,7 @@ def migrated(node: Json) -> Json:
     match node:
         case {"held": [_, {"objects": slots, "shape": shape}]}:
             return {"rows": list(map(_row, slots)), "shape": shape}
-        case [
-            outer,
-            position,
-            [address, inner, scratch],
-            {"fault": _} as fault,
-        ]:  # flat_map, in an inner dataset
+        case [outer, position, [address, inner, scratch], {"fault": _} as fault]:  # inside a flat_map
             return [migrated(outer), position, [migrated(address), migrated(inner), scratch], fault]
         case [inner, {"dtype": _} as used, {"scratch": _}]:  # pack
             return [_lookahead(inner, used)]

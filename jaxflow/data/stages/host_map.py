@@ -152,9 +152,8 @@ class HostMap(Numbered):
                 block, keys, goes_on, lambda work, rows: engine.run_all(owner, work, rows, running.workers)
             )
         engine.note_bytes(block_bytes([part for part in parts if not isinstance(part, Failure)]))
-        if (
-            running.record_bytes < RECORD_BYTES
-        ):  # Such long chunks could outgrow the budget by their input alone.
+        # Such long chunks could outgrow the budget by their input alone.
+        if running.record_bytes < RECORD_BYTES:
             engine.note_bytes(block_bytes(block))
         return [self._error(part, addresses, block) if isinstance(part, Failure) else part for part in parts]
 

@@ -192,9 +192,8 @@ class _Saving:
     def _manifest(self, plan: Plan, markers: Sequence[Marker]) -> Manifest:
         shards = [each.shard for each in markers if each.shard]
         specs = jax.tree.leaves(self._units.stage.spec)
-        for number, spec in enumerate(
-            specs if shards and self._is_guessed else ()
-        ):  # Now every row has been seen.
+        # Every row has now been seen, so guessed shapes give way to the real ones.
+        for number, spec in enumerate(specs if shards and self._is_guessed else ()):
             shape = common_shape([each.shapes[number] or () for each in markers if each.shard])
             is_ragged = isinstance(spec, RaggedSpec)
             specs[number] = (

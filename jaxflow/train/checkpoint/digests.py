@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.errors import StateError, UsageError
-from jaxflow.core.keys import mix, word
+from jaxflow.core.keys import is_key, mix, word
 from jaxflow.core.meshes import no_mesh
 from jaxflow.train.aliases import Array, State
 from jaxflow.train.checkpoint.leaves import by_name
 from jaxflow.train.model.names import listed
 from jaxflow.train.state import parted_state
-from jaxflow.train.trees import is_key
 
 
 def frozen_by_name(state: State) -> dict[str, Array]:

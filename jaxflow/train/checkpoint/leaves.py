@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jaxflow.core.errors import StateError, UsageError
+from jaxflow.core.keys import is_key
 from jaxflow.core.meshes import chosen_sharding, names_axes
 from jaxflow.core.processes import from_host, shards_moved
 from jaxflow.train.aliases import Array, Json, KeyPath, PyTree, State
 from jaxflow.train.model.average import first_average
 from jaxflow.train.state import TrainState
-from jaxflow.train.trees import is_key
 
 
 def by_name(tree: PyTree, prefix: str) -> dict[str, Array]:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxflow.core.errors import Error, FileError, FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.files import file_errors
+from jaxflow.core.keys import is_key
 from jaxflow.core.meshes import chosen_sharding, names_axes
 from jaxflow.core.paths import Location
 from jaxflow.core.processes import Processes
@@ -22,7 +23,6 @@ from jaxflow.train.aliases import Array
 from jaxflow.train.checkpoint.backend import Backend, Complete, Snapshot, Wanted
 from jaxflow.train.checkpoint.checksums import checksum_table, first_damaged
 from jaxflow.train.checkpoint.copies import host_copy, on_host
-from jaxflow.train.trees import is_key
 
 VERSION = 2
 # What is not on the devices. It is written last and removed first, so a folder without it does not count.
@@ -129,10 +129,8 @@ class OrbaxFolder(Backend):
         if is_leader:
             (target / _RECORD).remove()  # of a damaged snapshot that this one replaces
             for each in self._directory.children():
-                if (
-                    each.name.startswith("step-") and ".orbax-checkpoint-tmp" in each.name
-                ):  # a killed run left it
-                    self._remove(each)
+                if each.name.startswith("step-") and ".orbax-checkpoint-tmp" in each.name:
+                    self._remove(each)  # A killed run left it.
         if shards:
             tree = shards | {"checksums": checksum_table(shards)}
             with _orbax_errors(target, "write"):

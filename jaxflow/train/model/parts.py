@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxflow.core.device import inside_jit
 from jaxflow.core.errors import DataError
+from jaxflow.core.keys import is_key
 from jaxflow.train.aliases import Array, Batch, PyTree, State
 from jaxflow.train.scoring.losses import shapes_text
 from jaxflow.train.scoring.weights import leading_sizes
-from jaxflow.train.trees import is_key, widened
+from jaxflow.train.trees import widened
 
 # visit(carry, the part's number, the part) -> (carry, what to add up, what to keep of each part)
 Visit = Callable[[State, Array, Batch], tuple[State, PyTree, PyTree]]

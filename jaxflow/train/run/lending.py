@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable
 import jax
 
 from jaxflow.core.errors import UsageError
+from jaxflow.core.keys import is_key
 from jaxflow.train.aliases import Array, State
 from jaxflow.train.checkpoint.digests import digest_of
 from jaxflow.train.checkpoint.leaves import by_name, signature_difference, signature_of
 from jaxflow.train.run.placement import Place, Placement
 from jaxflow.train.run.stepper import Stepper
 from jaxflow.train.state import frozen_leaves
-from jaxflow.train.trees import is_key
 
 
 class Lender:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxflow.core.device import is_traced, narrow
 from jaxflow.core.errors import ArgumentError, UsageError, shown
+from jaxflow.core.keys import is_key
 from jaxflow.core.meshes import (
     automatic,
     chosen_sharding,
@@ -25,7 +26,6 @@ from jaxflow.core.meshes import (
 )
 from jaxflow.core.processes import Processes, from_host, shards_moved, whole
 from jaxflow.train.aliases import Array, PyTree, Shapes
-from jaxflow.train.trees import is_key
 
 Place: TypeAlias = "Sharding | jax.Device | None"  # None is JAX's default device
 
