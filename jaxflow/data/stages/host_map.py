@@ -38,8 +38,8 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 300
 # A chunk has this many records at `RECORD_BYTES` each, and more to make up several batches or to fill a pool.
 _USUAL_ROWS, _LEAST_SHARES = 256, 4
-# A worker gets its share of a block in this many pieces, so that one slow piece does not keep the rest waiting.
-_PIECES_EACH = 2
+# No piece is cut smaller than a worker's share of its block over this, since each costs a round trip.
+_FINEST_CUT = 8
 _REPAIR_CALL = "a tuple's fields are passed as separate arguments, after a generator only with random=True"
 
 
@@ -166,13 +166,9 @@ class HostMap(Numbered):
     def _on_pool(
         self, engine: HostEngine, pool: Pool, addresses: Address, block: Block, goes_on: bool
     ) -> list[Part]:
-        count, batch_size, plain = block_size(block), self.running.batch_size, self._plain
-        size = -(-count // (pool.width * _PIECES_EACH))
-        if batch_size:  # Whole batches, unless some worker would then have none.
-            size = size // batch_size * batch_size or min(batch_size, -(-count // pool.width))
+        plain, pieces = self._plain, list(_pieces(block_size(block), pool.width, self.running.batch_size))
 
-        def compute(start: int) -> list[Part]:
-            rows = range(start, min(start + size, count))
+        def compute(rows: range) -> list[Part]:
             piece, keys = take_rows((block, addresses[1][1]), slice(rows.start, rows.stop))
             try:
                 parts = pool.call(plain, jax.tree.map(_without_other_rows, piece), keys, goes_on)
@@ -180,13 +176,13 @@ class HostMap(Numbered):
                 raise self._death_error(death, addresses, block, rows) from death.__cause__
             for part in parts:
                 if isinstance(part, Failure):
-                    part.row += start
+                    part.row += rows.start
                     if not goes_on:
                         raise part
             return parts
 
         try:
-            return [*itertools.chain(*engine.run_all(pool, compute, range(0, count, size), pool.width))]
+            return [*itertools.chain(*engine.run_all(pool, compute, pieces, pool.width))]
         except Failure as failure:
             return [failure]
 
@@ -252,6 +248,17 @@ class HostMap(Numbered):
                 else:
                     sample = self._plain.sample(block, addresses[1][1])
             yield self._error(sample, addresses, block) if isinstance(sample, Failure) else sample
+
+
+def _pieces(count: int, workers: int, batch_size: int | None) -> Iterator[range]:
+    """A block's rows in pieces that shrink, so that workers of unequal speed finish together."""
+    start, share = 0, -(-count // workers)
+    while start < count:
+        size = max((count - start) // (2 * workers), -(-share // _FINEST_CUT))
+        if batch_size:  # Whole batches, unless some worker would then have none.
+            size = size // batch_size * batch_size or min(batch_size, share)
+        yield range(start, min(start + size, count))
+        start += size
 
 
 def _without_other_rows(column: np.ndarray | Sequences) -> np.ndarray | Sequences:
