@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from bench.work import Adds, Bound, Faster
 
 BY_HAND = "JAX by hand"
+# A miss is excused only if the quickest of these misses too.
+_HAND_WRITTEN = (BY_HAND, "NumPy in chunks", "a pool by hand")
 MOST_SLOWDOWN = 1.3
 # Allocators and compilers vary by about this much between runs.
 MEMORY_SLACK_MB = 50
@@ -49,7 +51,10 @@ def _faster(target: Faster, results: dict[str, Any]) -> Verdict:
     rates = [rate for peer in target.peers if (rate := median(results, peer, "per second"))]
     if not rates:
         return Verdict(words, "", "skipped")
-    ours, by_hand = ((median(results, who, "per second") or 0) / max(rates) for who in ("jaxflow", BY_HAND))
+    ours, *others = (
+        (median(results, who, "per second") or 0) / max(rates) for who in ("jaxflow", *_HAND_WRITTEN)
+    )
+    by_hand = max(others)
     outcome = "met" if ours >= target.times else "MISSED"
     if ours < target.times and by_hand and BY_HAND not in target.peers:
         shown = by_hand if target.times >= 1 else 1 / by_hand

@@ -42,8 +42,9 @@ def test_one_command_writes_a_table_json_and_a_chart(tmp_path):
     ("ours", "by_hand", "outcome"),
     [(30, 10, "met"), (20, 25, "missed; by hand 25.00×"), (20, 35, "MISSED; by hand 35.00×")],
 )
-def test_a_miss_stands_only_if_hand_written_jax_misses_too(ours, by_hand, outcome):
-    rates = {"jaxflow": ours, "JAX by hand": by_hand, "tf.data": 1}
+@pytest.mark.parametrize("quickest", ["JAX by hand", "NumPy in chunks"])
+def test_a_miss_stands_only_if_the_best_hand_written_code_misses_too(ours, by_hand, outcome, quickest):
+    rates = {"jaxflow": ours, "JAX by hand": 2, "NumPy in chunks": 2, "tf.data": 1} | {quickest: by_hand}
     results = {
         name: {"figures": {"per second": {"median": rate}, "seconds": {"median": 1 / rate}}}
         for name, rate in rates.items()
