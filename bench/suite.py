@@ -43,7 +43,12 @@ def main() -> None:
         works[name] = {"usual": results, "tenfold": tenfold}
         sections.append(work_report(name, results, tenfold))
         print(sections[-1], flush=True)
+        # After each work, so that a run that is stopped keeps what it has measured.
+        run = save_results(arguments, works, sections)
+    save_chart(run, arguments.out / "results.png")
 
+
+def save_results(arguments: argparse.Namespace, works: dict[str, Any], sections: list[str]) -> dict[str, Any]:
     devices = {
         result["device"] for each in works.values() for result in each["usual"].values() if "device" in result
     }
@@ -61,4 +66,4 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "results.md").write_text("\n".join([heading, *sections]), encoding="utf-8")
     (arguments.out / "results.json").write_text(json.dumps(run, indent=1))
-    save_chart(run, arguments.out / "results.png")
+    return run
