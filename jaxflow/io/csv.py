@@ -1,5 +1,6 @@
 """Tables in CSV and other delimited text."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from jaxflow.core.columns import ArrayColumn, Column
 from jaxflow.core.errors import ArgumentError, FormatError, shown
-from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import Paths, StorageOptions, expand
 from jaxflow.data.dataset import Dataset
-from jaxflow.io.csv_cells import in_threads
+from jaxflow.io.csv_cells import chunked_text, in_threads
 from jaxflow.io.csv_doubts import check_guessed_header, check_rows, check_titles
+from jaxflow.io.csv_plain import are_exact, joined
 from jaxflow.io.csv_table import TextTable
-from jaxflow.io.csv_values import TextColumn, decimal_mark
+from jaxflow.io.csv_values import TextColumn, decimal_mark, plain_reader
+from jaxflow.io.opening import warn
 from jaxflow.io.table import find_column, to_column
 
 
@@ -101,6 +103,69 @@ def csv_columns(
         TextTable(file, **layout, encoding=encoding, gaps=gaps, is_stated=is_stated)
         for file in expand(path, storage_options)
     ]
+    first, chosen = tables[0], _chosen(tables, columns, names)
+    mark = decimal or decimal_mark(cell for row in first.layout.sample for cell in row.cells)
+    own = {name: find_column(name, first.numbers, first.path) for name in chosen[0]}
+    stated_dtypes, stated_marks = _by_column(dtypes, first), _by_column(na_values, first)
+    dtype_of = {name: _checked_dtype(stated_dtypes.get(own[name]), name) for name in own}
+    marks_of = {name: list(map(str, _listed(stated_marks.get(own[name])))) for name in own}
+    may_be_plain = {
+        name: marks_of[name]
+        for name, dtype in dtype_of.items()
+        if mark != "," and (dtype is None or dtype.kind in "iuf")
+    }
+    found = []
+    for table, numbers in zip(tables, chosen, strict=True):
+        found.append(_read(table, numbers, may_be_plain))
+        if not is_stated:
+            check_rows(table, refuse=not is_cut_as_stated)
+        check_titles(table)
+        if header is None:
+            check_guessed_header(table, numbers.values())
+
+    # From here on, each column's pieces are let go as soon as it has been converted.
+    plain = _plain_in_all(found)
+    texts: dict[str, list[Any]] = {name: [] for name in own if name not in plain}
+    for table, numbers in zip(tables, chosen, strict=True):
+        table.read([numbers[name] for name in texts])
+        for name, parts in texts.items():
+            parts.append(table.cells[numbers[name]])
+        table.cells.clear()
+
+    def place(row: int) -> str:
+        for table in tables:
+            if row < len(table):
+                return f"{table.path}, line {table.line_of(row)}"
+            row -= len(table)
+        return str(first.path)
+
+    def text_of(name: str) -> Any:
+        parts = texts.pop(name, None) or [
+            table.text_of([numbers[name]])[numbers[name]]
+            for table, numbers in zip(tables, chosen, strict=True)
+        ]
+        return chunked_text([chunk for part in parts for chunk in part.chunks])
+
+    def convert(name: str) -> tuple[Any, list[str]]:
+        numbers = joined(plain.pop(name)) if name in plain else None
+        reading = marks_of[name], mark, bool(decimal), date_format, first.delimiter
+        text = TextColumn(name, functools.partial(text_of, name), numbers, place, *reading)
+        return text.typed(dtype_of[name]), text.warnings
+
+    result = {}
+    for (name, dtype), (values, warnings) in zip(dtype_of.items(), in_threads(convert, own), strict=True):
+        for message in warnings:
+            warn(message)
+        result[name] = column = to_column(values, f"{first.path}: column {name!r}")
+        if dtype is not None and dtype.kind == "M" and isinstance(column, ArrayColumn):
+            result[name] = ArrayColumn(column.array.astype(dtype))
+    return result
+
+
+def _chosen(
+    tables: Sequence[TextTable], columns: Sequence[str] | None, names: Sequence[str] | None
+) -> list[dict[str, int]]:
+    """For each table, the number of each column to read."""
     first, chosen = tables[0], []
     for table in tables:
         if names is not None:
@@ -113,51 +178,31 @@ def csv_columns(
             raise FormatError(
                 f"{table.path} has the columns {list(table.numbers)}, but {first.path} has {list(first.numbers)}."
             )
-        own = {name: find_column(name, table.numbers, table.path) for name in columns or first.numbers}
-        table.read([table.numbers[name] for name in own.values()])
-        chosen.append(own)
-        if not is_stated:
-            check_rows(table, refuse=not is_cut_as_stated)
-        check_titles(table)
-        if header is None:
-            check_guessed_header(table)
+        wanted = columns or first.numbers
+        chosen.append({name: table.numbers[find_column(name, table.numbers, table.path)] for name in wanted})
+    return chosen
 
-    def place(row: int) -> str:
-        for table in tables:
-            if row < len(table):
-                return f"{table.path}, line {table.line_of(row)}"
-            row -= len(table)
-        return str(first.path)
 
-    pa = import_extra("pyarrow", "tables")
-    dtype_of, marks_of = _by_column(dtypes, first), _by_column(na_values, first)
-    mark = decimal or decimal_mark(cell for row in first.layout.sample for cell in row.cells)
-    parts = {
-        name: [table.cells[table.numbers[own[name]]] for table, own in zip(tables, chosen, strict=True)]
-        for name in chosen[0]
+def _read(
+    table: TextTable, numbers: Mapping[str, int], may_be_plain: Mapping[str, list[str]]
+) -> dict[str, list[Any]]:
+    """Read a table, and give its columns of plain numbers. `may_be_plain` has each candidate's `na_values`."""
+    rows = [row.cells for row in table.layout.sample[:20] if len(row.cells) == table.layout.width]
+    converters = {
+        numbers[name]: converter
+        for name, marks in may_be_plain.items()
+        if (converter := plain_reader((row[numbers[name]] for row in rows), marks))
     }
-    # From here on, each column's text is let go as soon as it has been converted.
-    for table in tables:
-        table.cells.clear()
+    plain = table.read_plain(numbers.values(), converters)
+    return {name: plain[number] for name, number in numbers.items() if number in plain}
 
-    def prepare(name: str) -> tuple[TextColumn, np.dtype | None]:
-        cells = pa.chunked_array(
-            [chunk for part in parts.pop(name) for chunk in part.chunks], pa.large_string()
-        )
-        marks, dtype = (
-            _listed(marks_of.get(chosen[0][name])),
-            _checked_dtype(dtype_of.get(chosen[0][name]), name),
-        )
-        text = TextColumn(name, cells, place, marks, mark, bool(decimal), date_format, first.delimiter)
-        text.read_if_plain(dtype)
-        return text, dtype
 
-    result = {}
-    for text, dtype in in_threads(prepare, chosen[0]):
-        result[text.name] = column = to_column(text.typed(dtype), f"{first.path}: column {text.name!r}")
-        if dtype is not None and dtype.kind == "M" and isinstance(column, ArrayColumn):
-            result[text.name] = ArrayColumn(column.array.astype(dtype))
-    return result
+def _plain_in_all(found: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
+    """The pieces of the columns that are plain numbers in every table. It empties `found`."""
+    names = [name for name in found[0] if all(name in each for each in found)]
+    plain = {name: [part for each in found for part in each[name]] for name in names}
+    found.clear()
+    return {name: parts for name, parts in plain.items() if are_exact(parts)}
 
 
 def _listed(values: Any) -> list[Any]:

@@ -30,6 +30,11 @@ def in_threads(fn: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[
             yield pending.popleft().result()
 
 
+def chunked_text(parts: Sequence[Any]) -> Any:
+    pa = import_extra("pyarrow", "tables")
+    return pa.chunked_array(parts, pa.large_string())
+
+
 def text_bytes(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of an Arrow array of `large_string`, and where each cell starts and the last stops."""
     _, offsets, data = cells.buffers()
@@ -92,7 +97,9 @@ class PieceParser:
                     newlines_in_values=self.quotes and len(rows) >= 1 << 28,
                 ),
                 arrow.ConvertOptions(
-                    column_types=dict.fromkeys(chosen, pa.large_string()), include_columns=chosen
+                    column_types=dict.fromkeys(chosen, pa.large_string()),
+                    include_columns=chosen,
+                    check_utf8=not rows.isascii(),  # One look at the piece is quicker than one at each cell.
                 ),
             )
 

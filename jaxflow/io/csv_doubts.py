@@ -1,5 +1,7 @@
 """Rows of a CSV file that may not be what they were taken for."""
 
+from collections.abc import Collection
+
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.io.csv_table import TextTable
@@ -42,11 +44,12 @@ def check_titles(table: TextTable) -> None:
         )
 
 
-def check_guessed_header(table: TextTable) -> None:
-    """Warn where the row taken for names looks like the data below it."""
+def check_guessed_header(table: TextTable, numbers: Collection[int]) -> None:
+    """Warn where the row taken for names looks like the data below it. These columns are searched whole."""
     pc, head = import_extra("pyarrow.compute", "tables"), table.layout.head
     if head is None or table.layout.is_evident:
         return
+    table.read(numbers)
     rows = [row.cells for row in table.layout.sample if len(row.cells) == len(head.cells)]
     for number, name in enumerate(head.cells):
         is_like_data = any(row[number] == name or (is_date(name) and is_date(row[number])) for row in rows)

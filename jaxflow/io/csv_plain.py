@@ -1,6 +1,6 @@
 """Numbers written as programs write them, which Arrow converts with no pattern matching."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,30 +10,45 @@ from jaxflow.io.csv_cells import text_bytes
 
 
 def plain_numbers(cells: Any, gaps: Collection[str], na_values: Collection[str]) -> Any:
-    """Chunked text as an int64 or float64 array, or None if a cell needs a closer look."""
+    """An array of text as one of int64 or float64, or None if a cell needs a closer look."""
     pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
-    marks, parts, has_codes = pa.array([*gaps, *na_values], pa.large_string()), [], False
-    kind = pa.int64()
-    for chunk in filter(len, cells.chunks):
-        data, bounds = text_bytes(chunk)
-        if na_values or data.max(initial=0) > ord("9") or _has_gaps(data, bounds):
-            is_gap = pc.is_in(chunk, marks)
-            chunk = pc.if_else(is_gap, pa.scalar(None, chunk.type), chunk) if is_gap.true_count else chunk
-            data, bounds = text_bytes(chunk)
-        if kind == pa.int64() and (data.max(initial=0) > ord("9") or (data == ord(".")).any()):
-            kind = pa.float64()
-        if kind == pa.int64() and len(data):
-            is_zero = data.take(bounds[:-1], mode="clip") == ord("0")
-            has_codes = has_codes or bool((is_zero & (np.diff(bounds) > 1)).any())
-        try:
-            parts.append(chunk.cast(kind))
-        except pa.ArrowInvalid:
-            return None
-    if has_codes or not parts:
+    data, bounds = text_bytes(cells)
+    has_letters = data.max(initial=0) > ord("9")
+    if len(cells) and (na_values or has_letters or _has_gaps(data, bounds)):
+        is_gap = pc.is_in(cells, pa.array([*gaps, *na_values], cells.type))
+        cells = pc.if_else(is_gap, pa.scalar(None, cells.type), cells) if is_gap.true_count else cells
+        # A null keeps its bytes, and those of "NA" or "." would pass for a float's.
+        data, bounds = text_bytes(cells.drop_null())
+        has_letters = data.max(initial=0) > ord("9")
+    is_whole = not (has_letters or (data == ord(".")).any())
+    if is_whole and len(data) and _has_leading_zeros(data, bounds):
         return None
+    try:
+        return cells.cast(pa.int64() if is_whole else pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def are_exact(parts: Sequence[Any]) -> bool:
+    """Whether these arrays of numbers make a column that has a number, and rounds no integer."""
+    pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
+    filled = [part for part in parts if part.null_count < len(part)]
+    # Gaps make integers floats.
+    if any(part.null_count for part in parts) and all(pa.types.is_integer(part.type) for part in parts):
+        return bool(filled) and all(pc.max(pc.abs(part)).as_py() <= 2**53 for part in filled)
+    return bool(filled)
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    pa = import_extra("pyarrow", "tables")
+    kind = pa.int64() if all(part.type == pa.int64() for part in parts) else pa.float64()
     return pa.concat_arrays([part.cast(kind, safe=False) for part in parts])
 
 
 def _has_gaps(data: np.ndarray, bounds: np.ndarray) -> bool:
     """Whether a cell is empty, or does not end in a digit."""
     return bool((bounds[1:] == bounds[:-1]).any() or data.take(bounds[1:] - 1).min() < ord("0"))
+
+
+def _has_leading_zeros(data: np.ndarray, bounds: np.ndarray) -> bool:
+    return bool(((data.take(bounds[:-1], mode="clip") == ord("0")) & (np.diff(bounds) > 1)).any())

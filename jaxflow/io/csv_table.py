@@ -3,13 +3,13 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import Location
-from jaxflow.io.csv_cells import PieceParser, in_threads
+from jaxflow.io.csv_cells import PieceParser, chunked_text, in_threads
 from jaxflow.io.csv_layout import Layout, Row, find_delimiter, rows_of
 from jaxflow.io.csv_text import (
     StrayQuoteError,
@@ -20,6 +20,9 @@ from jaxflow.io.csv_text import (
     without_lines,
 )
 from jaxflow.io.opening import decoding_errors
+
+# Makes numbers of one piece of a column's text, or gives None.
+Converter = Callable[[Any], Any]
 
 
 class TextTable:
@@ -86,20 +89,43 @@ class TextTable:
 
     def read(self, numbers: Collection[int]) -> None:
         """Add these columns to `cells`."""
-        pa = import_extra("pyarrow", "tables")
-        if not (missing := sorted(set(numbers) - set(self.cells))):
-            return
+        self.cells |= self.text_of(sorted(set(numbers) - set(self.cells)))
 
+    def text_of(self, numbers: Sequence[int]) -> dict[int, Any]:
+        """These columns, read from the file."""
+        return {number: chunked_text(parts) for number, parts in self._read(numbers, {}).items()}
+
+    def read_plain(
+        self, numbers: Collection[int], converters: Mapping[int, Converter]
+    ) -> dict[int, list[Any]]:
+        """The columns that their converters make numbers of, in pieces. Others may be left in `cells`.
+
+        A piece's text is let go while it is still in the processor's cache, which saves time and memory.
+        """
+        text, plain = import_extra("pyarrow", "tables").large_string(), {}
+        found = self._read(sorted(set(numbers) - set(self.cells)), converters)
+        for number in converters.keys() & self.cells.keys():
+            found[number] = [_converted(converters, number, cells) for cells in self.cells[number].chunks]
+        for number, parts in found.items():
+            if all(part.type != text for part in parts):
+                plain[number] = parts
+            elif all(part.type == text for part in parts):
+                self.cells[number] = chunked_text(parts)
+        return plain
+
+    def _read(self, numbers: Sequence[int], converters: Mapping[int, Converter]) -> dict[int, list[Any]]:
         def parse(numbered: tuple[int, bytes]) -> tuple[bytes, list[Any]]:
-            return numbered[1], self._parsed(*numbered, missing)
+            columns = zip(numbers, self._parsed(*numbered, numbers), strict=True)
+            return numbered[1], [_converted(converters, number, cells) for number, cells in columns]
 
+        if not numbers:
+            return {}
         parts = []
         for piece, cells in in_threads(parse, enumerate(self._body())):
             parts.append(cells)
             self._last_piece = piece if len(cells[0]) else self._last_piece
         self._row_counts = [len(cells[0]) for cells in parts]
-        for place, number in enumerate(missing):
-            self.cells[number] = pa.chunked_array([cells[place] for cells in parts], pa.large_string())
+        return {number: [cells[place] for cells in parts] for place, number in enumerate(numbers)}
 
     def last_row(self) -> list[str]:
         """All the cells of the last row, once a column has been read."""
@@ -177,6 +203,11 @@ class TextTable:
                 name += f"_{number}"
             names[name] = number
         return names
+
+
+def _converted(converters: Mapping[int, Converter], number: int, cells: Any) -> Any:
+    values = converters[number](cells) if number in converters else None
+    return cells if values is None else values
 
 
 def _line_after(pieces: Iterator[bytes]) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxflow.core.paths import Location
 from jaxflow.io.opening import decoding_errors, open_bytes, open_text
 
-PIECE_BYTES = 1 << 21
+PIECE_BYTES = 1 << 22
 _CACHED_BYTES = 1 << 18
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 

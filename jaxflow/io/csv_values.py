@@ -13,9 +13,8 @@ import numpy as np
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
-from jaxflow.io.csv_cells import text_bytes
-from jaxflow.io.csv_plain import plain_numbers
-from jaxflow.io.opening import warn
+from jaxflow.io.csv_cells import chunked_text, text_bytes
+from jaxflow.io.csv_plain import are_exact, plain_numbers
 
 #: What marks a gap among numbers or dates, in any letter case. In a column of text these are text.
 GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "-", ".", "\\n")
@@ -51,12 +50,23 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
+def plain_reader(first_cells: Iterable[str], na_values: Collection[str]) -> Callable[[Any], Any] | None:
+    """`plain_numbers` for a column that starts with these cells, if they are all numbers or gaps."""
+    if all(is_number(cell) or cell.lower() in GAPS or cell in na_values for cell in first_cells):
+        return functools.partial(plain_numbers, gaps=_USUAL_GAPS, na_values=na_values)
+    return None
+
+
 @dataclass
 class TextColumn:
-    """A column of trimmed cells. `place` names a row's file and line; `decimal` is the table's mark."""
+    """A column of trimmed cells. `place` names a row's file and line; `decimal` is the table's mark.
+
+    Where the cells were all `plain` numbers, `read_text` is called only to show one in an error.
+    """
 
     name: str
-    chunks: Any
+    read_text: Callable[[], Any]
+    plain: Any
     place: Callable[[int], str]
     na_values: Collection[Any]
     decimal: str | None
@@ -66,7 +76,12 @@ class TextColumn:
 
     def __post_init__(self) -> None:
         self.pa, self.pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
-        self._plain: Any = None
+        #: What the user is to be told. Columns are converted on threads, and warned of in order.
+        self.warnings: list[str] = []
+
+    @functools.cached_property
+    def chunks(self) -> Any:
+        return self.read_text()
 
     @functools.cached_property
     def cells(self) -> Any:
@@ -90,23 +105,10 @@ class TextColumn:
             values = self._mapped(values, lambda text: text.translate(_TYPESET))
         return values
 
-    def read_if_plain(self, dtype: np.dtype | None) -> None:
-        """Do the work of `typed` ahead of it, if the cells are plain numbers. It raises and warns of nothing."""
-        if self.decimal == "," or (dtype is not None and dtype.kind not in "iuf"):
-            return
-        marks = list(map(str, self.na_values))
-        first = [
-            cell for cell in self.chunks[:20].to_pylist() if cell.lower() not in GAPS and cell not in marks
-        ]
-        if all(map(is_number, first)):
-            numbers = plain_numbers(self.chunks, _USUAL_GAPS, marks)
-            if numbers is not None and numbers.null_count < len(numbers) and not self._would_round(numbers):
-                self._plain = self._without_markers(numbers)
-
     def typed(self, dtype: np.dtype | None) -> Any:
         """An Arrow array of `dtype`, or else of the type that the cells show."""
         if dtype is None:
-            return self._inferred() if self._plain is None else self._plain
+            return self._inferred() if self.plain is None else self._without_markers(self.plain)
         if dtype.kind in "US":
             return self._text() if dtype.kind == "U" else self.cells.cast(self.pa.large_binary())
         if dtype.kind == "M":
@@ -116,7 +118,9 @@ class TextColumn:
                     0, "is read as dates, but no one format fits it. State it with date_format="
                 )
             return typed
-        typed = self._booleans() if dtype.kind == "b" else self._plain
+        typed = self._booleans() if dtype.kind == "b" else None
+        if self.plain is not None:
+            typed = self._without_markers(self.plain)
         if typed is None:
             mark, fits = self._best_mark()
             if not fits.all():
@@ -141,7 +145,7 @@ class TextColumn:
             runs = [
                 self.chunks.slice(start, _SAMPLE_CELLS // 20) for start in range(0, len(self.chunks), step)
             ]
-            sample = replace(self, chunks=self.pa.chunked_array([c for run in runs for c in run.chunks]))
+            sample = replace(self, read_text=lambda: chunked_text([c for run in runs for c in run.chunks]))
             words = sample.values.filter(~(sample._matches(_NUMBERS["."]) | sample._matches(_NUMBERS[","])))
             if len(words) > 0.75 * (len(sample.values) - sample.values.null_count):
                 typed = None if sample._booleans() is None else self._booleans()
@@ -168,7 +172,9 @@ class TextColumn:
 
     def _warn_of_text(self, row: Any) -> None:
         repair = "If it is a gap, list it in na_values=; if the column is text, say so with dtypes="
-        warn(str(self._error(row, f"is mostly numbers, but was kept as text because of {{}}. {repair}")))
+        self.warnings.append(
+            str(self._error(row, f"is mostly numbers, but was kept as text because of {{}}. {repair}"))
+        )
 
     def _doubts_comma(self, mark: str, may_be_text: bool) -> bool:
         """Warn of a guessed decimal comma that may be part of a list or set off thousands. True to keep text."""
@@ -185,7 +191,9 @@ class TextColumn:
         outcome = "was kept as text" if is_text else "was read with a decimal comma"
         repair = 'Pass decimal="," or decimal=".", or dtypes= if it is text'
         row = np.argmax(is_double if is_double.any() else is_marked)
-        warn(str(self._error(row, f"holds {{}}, which has more than one reading, and {outcome}. {repair}")))
+        self.warnings.append(
+            str(self._error(row, f"holds {{}}, which has more than one reading, and {outcome}. {repair}"))
+        )
         return is_text
 
     def _error(self, row: Any, text: str) -> FormatError:
@@ -236,7 +244,7 @@ class TextColumn:
         numbers = None
         if pc.all(pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))).as_py():
             numbers = self._integers(texts)
-            if keep_codes and (self._are_codes(texts) or numbers is None or self._would_round(numbers)):
+            if keep_codes and (self._are_codes(texts) or numbers is None or not are_exact([numbers])):
                 return None
         return self._without_markers(texts.cast(pa.float64()) if numbers is None else numbers)
 
@@ -247,11 +255,6 @@ class TextColumn:
         if 0 < is_padded.true_count < is_padded.false_count and len(widths.drop_null().unique()) > 1:
             self._warn_of_text(pc.index(is_padded, True).as_py())
         return is_padded.true_count > 0
-
-    def _would_round(self, numbers: Any) -> bool:
-        """Whether these are integers with gaps, which make them floats, that a float cannot hold."""
-        is_whole = self.pa.types.is_integer(numbers.type)
-        return bool(is_whole and numbers.null_count and self.pc.max(self.pc.abs(numbers)).as_py() > 2**53)
 
     def _without_markers(self, numbers: Any) -> Any:
         pa, pc = self.pa, self.pc
@@ -310,7 +313,7 @@ class TextColumn:
             text = f"starts with dates like {first[0]!r}, but holds {{}}. Repair it, or list it in na_values="
         if required:
             raise self._error(row, text)
-        warn(f"{self._error(row, text)} Until then the column is text.")
+        self.warnings.append(f"{self._error(row, text)} Until then the column is text.")
         return None
 
 

@@ -289,6 +289,24 @@ def test_many_pieces_read_as_the_csv_module_wrote_them(tmp_path, monkeypatch, en
             jf.io.read_csv(path, columns=["n"], dtypes=int)
 
 
+def test_numbers_that_later_prove_to_be_text_are_kept_as_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxflow.io.csv_text.PIECE_BYTES", 100)
+    first = [f"{n}.50" for n in range(60)]
+    (tmp_path / "a.csv").write_text("x,n\n" + "".join(f"{cell},{n}\n" for n, cell in enumerate(first)))
+    (tmp_path / "b.csv").write_text("n,x\n")
+    (tmp_path / "c.csv").write_text("n,x\n" + "300,left\n" * 70)
+    assert read(tmp_path / "*.csv") == {"x": first + ["left"] * 70, "n": [*range(60), *[300] * 70]}
+    with pytest.raises(jf.FormatError, match=r"c.csv, line 2: column 'n' .* cannot hold '300'"):
+        jf.io.read_csv(tmp_path / "*.csv", dtypes={"n": "uint8"})
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "nan", ".", "-", "?"])
+@pytest.mark.parametrize("cells", [["007", "012", "345"], [str(2**53 + 1), "2"], [str(2**64 - 1), "2"]])
+def test_no_spelling_of_a_gap_costs_its_column_a_digit(file_of, gap, cells):
+    text = "n,id\n" + "".join(f"1,{cell}\n" for cell in [*cells, gap])
+    assert read(file_of(text))["id"] == [*cells, gap]
+
+
 def test_a_row_with_gaps_in_all_chosen_columns_is_kept(file_of):
     np.testing.assert_equal(read(file_of("a,b\n1,\n,\n,2\n"), columns=["a"]), {"a": [1, np.nan]})
 
