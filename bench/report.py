@@ -55,7 +55,7 @@ def save_chart(run: dict[str, Any], path: Path) -> None:
         }
         order = sorted(times, key=lambda each: -times[each]["median"])
         axes = figure.add_subplot(-(-len(names) // 2), 2, number)
-        axes.set_title(WORKS[name].title, fontsize=10)
+        axes.set_title(WORKS[name].title, fontsize=10, loc="right")  # A long one spreads over the names.
         lengths = [1000 * times[each]["median"] for each in order]
         colours = [{"jaxflow": "#d9480f", "floor": "#dee2e6"}.get(each, "#868e96") for each in order]
         axes.bar_label(
