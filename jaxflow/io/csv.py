@@ -16,7 +16,7 @@ from jaxflow.io.csv_plain import are_exact, joined
 from jaxflow.io.csv_table import TextTable
 from jaxflow.io.csv_values import TextColumn, decimal_mark, plain_reader
 from jaxflow.io.opening import warn
-from jaxflow.io.table import find_column, to_column
+from jaxflow.io.table import to_column
 
 
 def read_csv(
@@ -105,10 +105,9 @@ def csv_columns(
     ]
     first, chosen = tables[0], _chosen(tables, columns, names)
     mark = decimal or decimal_mark(cell for row in first.layout.sample for cell in row.cells)
-    own = {name: find_column(name, first.numbers, first.path) for name in chosen[0]}
     stated_dtypes, stated_marks = _by_column(dtypes, first), _by_column(na_values, first)
-    dtype_of = {name: _checked_dtype(stated_dtypes.get(own[name]), name) for name in own}
-    marks_of = {name: list(map(str, _listed(stated_marks.get(own[name])))) for name in own}
+    dtype_of = {name: _checked_dtype(stated_dtypes.get(number), name) for name, number in chosen[0].items()}
+    marks_of = {name: list(map(str, _listed(stated_marks.get(number)))) for name, number in chosen[0].items()}
     may_be_plain = {
         name: marks_of[name]
         for name, dtype in dtype_of.items()
@@ -125,7 +124,7 @@ def csv_columns(
 
     # From here on, each column's pieces are let go as soon as it has been converted.
     plain = _plain_in_all(found)
-    texts: dict[str, list[Any]] = {name: [] for name in own if name not in plain}
+    texts: dict[str, list[Any]] = {name: [] for name in chosen[0] if name not in plain}
     for table, numbers in zip(tables, chosen, strict=True):
         table.read([numbers[name] for name in texts])
         for name, parts in texts.items():
@@ -153,7 +152,9 @@ def csv_columns(
         return text.typed(dtype_of[name]), text.warnings
 
     result = {}
-    for (name, dtype), (values, warnings) in zip(dtype_of.items(), in_threads(convert, own), strict=True):
+    for (name, dtype), (values, warnings) in zip(
+        dtype_of.items(), in_threads(convert, dtype_of), strict=True
+    ):
         for message in warnings:
             warn(message)
         result[name] = column = to_column(values, f"{first.path}: column {name!r}")
@@ -178,8 +179,7 @@ def _chosen(
             raise FormatError(
                 f"{table.path} has the columns {list(table.numbers)}, but {first.path} has {list(first.numbers)}."
             )
-        wanted = columns or first.numbers
-        chosen.append({name: table.numbers[find_column(name, table.numbers, table.path)] for name in wanted})
+        chosen.append({name: table.number_of(name) for name in columns or first.numbers})
     return chosen
 
 
@@ -187,7 +187,7 @@ def _read(
     table: TextTable, numbers: Mapping[str, int], may_be_plain: Mapping[str, list[str]]
 ) -> dict[str, list[Any]]:
     """Read a table, and give its columns of plain numbers. `may_be_plain` has each candidate's `na_values`."""
-    rows = [row.cells for row in table.layout.sample[:20] if len(row.cells) == table.layout.width]
+    rows = [row.cells for row in table.layout.sample if len(row.cells) == table.layout.width]
     converters = {
         numbers[name]: converter
         for name, marks in may_be_plain.items()
@@ -211,10 +211,10 @@ def _listed(values: Any) -> list[Any]:
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
-def _by_column(option: Any, table: TextTable) -> dict[str, Any]:
+def _by_column(option: Any, table: TextTable) -> dict[int, Any]:
     if isinstance(option, Mapping):
-        return {find_column(name, table.numbers, table.path): value for name, value in option.items()}
-    return dict.fromkeys(table.numbers, option)
+        return {table.number_of(name): value for name, value in option.items()}
+    return dict.fromkeys(table.numbers.values(), option)
 
 
 def _checked_dtype(dtype: Any, name: str) -> np.dtype | None:

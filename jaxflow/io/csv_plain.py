@@ -32,11 +32,12 @@ def plain_numbers(cells: Any, gaps: Collection[str], na_values: Collection[str])
 def are_exact(parts: Sequence[Any]) -> bool:
     """Whether these arrays of numbers make a column that has a number, and rounds no integer."""
     pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
-    filled = [part for part in parts if part.null_count < len(part)]
+    if not (filled := [part for part in parts if part.null_count < len(part)]):
+        return False
     # Gaps make integers floats.
     if any(part.null_count for part in parts) and all(pa.types.is_integer(part.type) for part in parts):
-        return bool(filled) and all(pc.max(pc.abs(part)).as_py() <= 2**53 for part in filled)
-    return bool(filled)
+        return all(pc.max(pc.abs(part)).as_py() <= 2**53 for part in filled)
+    return True
 
 
 def joined(parts: Sequence[Any]) -> Any:

@@ -20,6 +20,7 @@ from jaxflow.io.csv_text import (
     without_lines,
 )
 from jaxflow.io.opening import decoding_errors
+from jaxflow.io.table import find_column
 
 # Makes numbers of one piece of a column's text, or gives None.
 Converter = Callable[[Any], Any]
@@ -86,6 +87,9 @@ class TextTable:
     def __len__(self) -> int:
         """The number of rows, once a column has been read."""
         return sum(self._row_counts)
+
+    def number_of(self, name: str) -> int:
+        return self.numbers[find_column(name, self.numbers, self.path)]
 
     def read(self, numbers: Collection[int]) -> None:
         """Add these columns to `cells`."""

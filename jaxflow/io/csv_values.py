@@ -51,8 +51,10 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def plain_reader(first_cells: Iterable[str], na_values: Collection[str]) -> Callable[[Any], Any] | None:
-    """`plain_numbers` for a column that starts with these cells, if they are all numbers or gaps."""
-    if all(is_number(cell) or cell.lower() in GAPS or cell in na_values for cell in first_cells):
+    """`plain_numbers` for a column that starts with these cells, if they are numbers, with or without gaps."""
+    filled = [cell for cell in first_cells if cell.lower() not in GAPS and cell not in na_values]
+    # A column of gaps alone is judged by its text, and would have to be read again.
+    if filled and all(map(is_number, filled)):
         return functools.partial(plain_numbers, gaps=_USUAL_GAPS, na_values=na_values)
     return None
 
@@ -68,7 +70,7 @@ class TextColumn:
     read_text: Callable[[], Any]
     plain: Any
     place: Callable[[int], str]
-    na_values: Collection[Any]
+    na_values: Collection[str]
     decimal: str | None
     decimal_is_stated: bool
     date_format: str | None
@@ -89,7 +91,7 @@ class TextColumn:
         cells = self.chunks.combine_chunks()
         if not self.na_values:
             return cells
-        marked = self.pc.is_in(cells, self.pa.array(map(str, self.na_values), cells.type))
+        marked = self.pc.is_in(cells, self.pa.array(self.na_values, cells.type))
         return self.pc.if_else(marked, "", cells)
 
     @functools.cached_property
@@ -107,8 +109,9 @@ class TextColumn:
 
     def typed(self, dtype: np.dtype | None) -> Any:
         """An Arrow array of `dtype`, or else of the type that the cells show."""
+        plain = None if self.plain is None else self._without_markers(self.plain)
         if dtype is None:
-            return self._inferred() if self.plain is None else self._without_markers(self.plain)
+            return self._inferred() if plain is None else plain
         if dtype.kind in "US":
             return self._text() if dtype.kind == "U" else self.cells.cast(self.pa.large_binary())
         if dtype.kind == "M":
@@ -118,9 +121,7 @@ class TextColumn:
                     0, "is read as dates, but no one format fits it. State it with date_format="
                 )
             return typed
-        typed = self._booleans() if dtype.kind == "b" else None
-        if self.plain is not None:
-            typed = self._without_markers(self.plain)
+        typed = self._booleans() if dtype.kind == "b" else plain
         if typed is None:
             mark, fits = self._best_mark()
             if not fits.all():
@@ -259,7 +260,7 @@ class TextColumn:
     def _without_markers(self, numbers: Any) -> Any:
         pa, pc = self.pa, self.pc
         # A gap marked -200 may also be written -200.0.
-        if markers := [float(value) for value in self.na_values if re.fullmatch(r"-?\d+\.?\d*", str(value))]:
+        if markers := [float(value) for value in self.na_values if re.fullmatch(r"-?\d+\.?\d*", value)]:
             numbers = pc.if_else(
                 pc.is_in(numbers.cast(pa.float64(), safe=False), pa.array(markers)), None, numbers
             )
