@@ -188,12 +188,12 @@ def _read(
 ) -> dict[str, list[Any]]:
     """Read a table, and give its columns of plain numbers. `may_be_plain` has each candidate's `na_values`."""
     rows = [row.cells for row in table.layout.sample if len(row.cells) == table.layout.width]
-    converters = {
-        numbers[name]: converter
+    readers = {
+        numbers[name]: reader
         for name, marks in may_be_plain.items()
-        if (converter := plain_reader((row[numbers[name]] for row in rows), marks))
+        if (reader := plain_reader((row[numbers[name]] for row in rows), marks))
     }
-    plain = table.read_plain(numbers.values(), converters)
+    plain = table.read_plain(numbers.values(), readers)
     return {name: plain[number] for name, number in numbers.items() if number in plain}
 
 

@@ -1,9 +1,12 @@
-"""The body of a CSV file as columns of text, parsed by Arrow a piece at a time."""
+"""The body of a CSV file as columns, parsed by Arrow a piece at a time."""
 
 import collections
+import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,16 +21,29 @@ Result = TypeVar("Result")
 
 
 def in_threads(fn: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` on as many threads as Arrow uses, with few items in hand at a time."""
-    count = import_extra("pyarrow", "tables").cpu_count()
-    pending: collections.deque[Future[Result]] = collections.deque()
+    """`map` on as many threads as Arrow uses. Each makes its own item, which is then in its core's cache."""
+    count, source = import_extra("pyarrow", "tables").cpu_count(), iter(items)
+
+    def next_result(turn: threading.Event, next_turn: threading.Event) -> list[Result]:
+        turn.wait()
+        try:
+            taken = list(itertools.islice(source, 1))
+        finally:
+            next_turn.set()
+        return list(map(fn, taken))
+
+    turn = threading.Event()
+    turn.set()
+    pending: collections.deque[Future[list[Result]]] = collections.deque()
     with ThreadPoolExecutor(count) as pool:
-        for item in items:
-            pending.append(pool.submit(fn, item))
-            if len(pending) > count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        while True:
+            while len(pending) < 2 * count:
+                next_turn = threading.Event()
+                pending.append(pool.submit(next_result, turn, next_turn))
+                turn = next_turn
+            if not (results := pending.popleft().result()):
+                return
+            yield results.pop()
 
 
 def chunked_text(parts: Sequence[Any]) -> Any:
@@ -42,14 +58,23 @@ def text_bytes(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(data or b"", np.uint8)[: bounds[-1]], bounds
 
 
+def has_empty(bounds: np.ndarray) -> bool:
+    return bool((bounds[1:] == bounds[:-1]).any())
+
+
 def trimmed(cells: Any) -> Any:
-    """An Arrow array of text without spaces at the ends of its cells, and with LF for each line end."""
+    """An Arrow array of text without spaces at the ends of its cells, and with LF for each line end.
+
+    Raises `ArrowInvalid` unless it is UTF-8.
+    """
     pc = import_extra("pyarrow.compute", "tables")
     data, bounds = text_bytes(cells)
     # As signed bytes, whatever is beyond ASCII sorts below the space too.
     signed = data.view(np.int8)
     if (lowest := signed.min(initial=127)) > ord(" "):
         return cells
+    if lowest < 0:
+        cells.validate(full=True)
     if lowest < ord(" ") and (data == ord("\r")).any():
         cells = pc.replace_substring_regex(cells, "\r\n?", "\n")
     at_ends = min(signed.take(bounds, mode="clip").min(), signed.take(bounds - 1, mode="clip").min())
@@ -65,14 +90,24 @@ class PieceParser:
     quotes: bool
     #: The columns that seem to have no gaps. One of them shows that a row is not empty, with the rest unread.
     filled: Sequence[int]
+    #: How a gap among floats is usually spelt.
+    gaps: Sequence[str]
 
-    def cells(self, piece: bytes, numbers: Sequence[int]) -> list[Any]:
-        """The trimmed text of these columns, in the rows that hold something in any column."""
-        pc = import_extra("pyarrow.compute", "tables")
-        witness = self.filled[:1] if set(numbers).isdisjoint(self.filled) else []
-        for read in ([*numbers, *witness], range(self.width)):
-            columns = self._parsed(piece, read)
-            if all(not np.diff(text_bytes(cells)[1]).all() for cells in columns.values()):
+    def cells(self, piece: bytes, numbers: Sequence[int], floats: Collection[int] = ()) -> list[Any]:
+        """The trimmed text of these columns, in the rows that hold something in any column.
+
+        Those among `floats` come as float64, if the piece has no odd cell and no row that may be empty.
+        """
+        pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
+        witnessed = [*numbers, *(self.filled[:1] if set(numbers).isdisjoint(self.filled) else [])]
+        if floats and self.filled:
+            with contextlib.suppress(pa.ArrowInvalid):
+                columns = self._parsed(piece, witnessed, floats)
+                if any(map(_has_no_gap, columns.values())):
+                    return [columns[number] for number in numbers]
+        for read in (witnessed, range(self.width)):
+            columns = self._texts(piece, read)
+            if not any(map(_has_no_gap, columns.values())):
                 is_filled = functools.reduce(pc.or_, (pc.not_equal(cells, "") for cells in columns.values()))
                 if not pc.all(is_filled).as_py():
                     if len(read) == self.width:
@@ -81,35 +116,46 @@ class PieceParser:
             break
         return [columns[number] for number in numbers]
 
-    def _parsed(self, piece: bytes, numbers: Sequence[int]) -> dict[int, Any]:
-        pa, arrow = import_extra("pyarrow", "tables"), import_extra("pyarrow.csv", "tables")
-        names, chosen = list(map(str, range(self.width))), list(map(str, numbers))
-
-        def parse(rows: bytes) -> Any:
-            return arrow.read_csv(
-                pa.BufferReader(rows or b"\n"),
-                arrow.ReadOptions(
-                    column_names=names, block_size=min(len(rows) + 1, 1 << 28), use_threads=False
-                ),
-                arrow.ParseOptions(
-                    delimiter=self.delimiter,
-                    quote_char=self.quotes and '"',
-                    newlines_in_values=self.quotes and len(rows) >= 1 << 28,
-                ),
-                arrow.ConvertOptions(
-                    column_types=dict.fromkeys(chosen, pa.large_string()),
-                    include_columns=chosen,
-                    check_utf8=not rows.isascii(),  # One look at the piece is quicker than one at each cell.
-                ),
-            )
-
+    def _texts(self, piece: bytes, numbers: Sequence[int]) -> dict[int, Any]:
         try:
-            table = parse(piece)
-        except pa.ArrowInvalid:
+            return self._parsed(piece, numbers)
+        except import_extra("pyarrow", "tables").ArrowInvalid:
             # Rows of bare separators need not have the table's width.
             bare = rb"\n[ \t%s]++(?=\n|\Z)" % re.escape(self.delimiter.encode())
-            table = parse(re.sub(bare, b"", b"\n" + with_lf(piece)))
+            return self._parsed(re.sub(bare, b"", b"\n" + with_lf(piece)), numbers)
+
+    def _parsed(self, rows: bytes, numbers: Sequence[int], floats: Collection[int] = ()) -> dict[int, Any]:
+        pa, arrow = import_extra("pyarrow", "tables"), import_extra("pyarrow.csv", "tables")
+        kinds = {str(number): pa.float64() if number in floats else pa.large_string() for number in numbers}
+        table = arrow.read_csv(
+            pa.BufferReader(rows or b"\n"),
+            arrow.ReadOptions(
+                column_names=list(map(str, range(self.width))),
+                block_size=min(len(rows) + 1, 1 << 28),
+                use_threads=False,
+            ),
+            arrow.ParseOptions(
+                delimiter=self.delimiter,
+                quote_char=self.quotes and '"',
+                newlines_in_values=self.quotes and len(rows) >= 1 << 28,
+            ),
+            arrow.ConvertOptions(
+                column_types=kinds,
+                include_columns=list(map(str, numbers)),
+                null_values=self.gaps,
+                check_utf8=False,  # `trimmed` does, for the few columns that are not ASCII.
+            ),
+        )
+        arrays = (each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns)
         return {
-            number: trimmed(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
-            for number, column in zip(numbers, table.columns, strict=True)
+            number: cells if number in floats else trimmed(cells)
+            for number, cells in zip(numbers, arrays, strict=True)
         }
+
+
+def is_text(cells: Any) -> bool:
+    return import_extra("pyarrow", "tables").types.is_large_string(cells.type)
+
+
+def _has_no_gap(cells: Any) -> bool:
+    return not (has_empty(text_bytes(cells)[1]) if is_text(cells) else cells.null_count)

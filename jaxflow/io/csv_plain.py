@@ -1,32 +1,44 @@
 """Numbers written as programs write them, which Arrow converts with no pattern matching."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxflow.core.extras import import_extra
-from jaxflow.io.csv_cells import text_bytes
+from jaxflow.io.csv_cells import has_empty, text_bytes
 
 
-def plain_numbers(cells: Any, gaps: Collection[str], na_values: Collection[str]) -> Any:
-    """An array of text as one of int64 or float64, or None if a cell needs a closer look."""
-    pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
-    data, bounds = text_bytes(cells)
-    has_letters = data.max(initial=0) > ord("9")
-    if len(cells) and (na_values or has_letters or _has_gaps(data, bounds)):
-        is_gap = pc.is_in(cells, pa.array([*gaps, *na_values], cells.type))
-        cells = pc.if_else(is_gap, pa.scalar(None, cells.type), cells) if is_gap.true_count else cells
-        # A null keeps its bytes, and those of "NA" or "." would pass for a float's.
-        data, bounds = text_bytes(cells.drop_null())
+@dataclass(frozen=True)
+class PlainReader:
+    """Makes numbers of one column, a piece at a time."""
+
+    gaps: Collection[str]
+    na_values: Collection[str]
+    #: Whether the column is known to be float64. Then no cell's text matters, and Arrow can convert as it parses.
+    is_float: bool
+
+    def numbers(self, cells: Any) -> Any:
+        """An array of text as one of int64 or float64, or None if a cell needs a closer look."""
+        pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
+        data, bounds = text_bytes(cells)
         has_letters = data.max(initial=0) > ord("9")
-    is_whole = not (has_letters or (data == ord(".")).any())
-    if is_whole and len(data) and _has_leading_zeros(data, bounds):
-        return None
-    try:
-        return cells.cast(pa.int64() if is_whole else pa.float64())
-    except pa.ArrowInvalid:
-        return None
+        if len(cells) and (self.na_values or has_letters or _has_gaps(data, bounds)):
+            is_gap = pc.is_in(cells, pa.array([*self.gaps, *self.na_values], cells.type))
+            cells = pc.if_else(is_gap, pa.scalar(None, cells.type), cells) if is_gap.true_count else cells
+            # A null keeps its bytes, and those of "NA" or "." would pass for a float's.
+            data, bounds = text_bytes(cells.drop_null())
+            has_letters = data.max(initial=0) > ord("9")
+        is_whole = not (has_letters or (data == ord(".")).any())
+        if is_whole and len(data) and _has_leading_zeros(data, bounds):
+            return None
+        try:
+            numbers = cells.cast(pa.int64() if is_whole else pa.float64())
+        except pa.ArrowInvalid:
+            return None
+        # A gap in an unusual case, such as "nAn", must not make floats of integers.
+        return None if has_letters and pc.any(pc.is_nan(numbers)).as_py() else numbers
 
 
 def are_exact(parts: Sequence[Any]) -> bool:
@@ -48,8 +60,9 @@ def joined(parts: Sequence[Any]) -> Any:
 
 def _has_gaps(data: np.ndarray, bounds: np.ndarray) -> bool:
     """Whether a cell is empty, or does not end in a digit."""
-    return bool((bounds[1:] == bounds[:-1]).any() or data.take(bounds[1:] - 1).min() < ord("0"))
+    return has_empty(bounds) or bool(data.min() < ord("0") and data.take(bounds[1:] - 1).min() < ord("0"))
 
 
 def _has_leading_zeros(data: np.ndarray, bounds: np.ndarray) -> bool:
-    return bool(((data.take(bounds[:-1], mode="clip") == ord("0")) & (np.diff(bounds) > 1)).any())
+    rows = np.flatnonzero(data.take(bounds[:-1], mode="clip") == ord("0"))
+    return bool((bounds[rows + 1] - bounds[rows] > 1).any())

@@ -3,14 +3,15 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import Location
-from jaxflow.io.csv_cells import PieceParser, chunked_text, in_threads
+from jaxflow.io.csv_cells import PieceParser, chunked_text, in_threads, is_text
 from jaxflow.io.csv_layout import Layout, Row, find_delimiter, rows_of
+from jaxflow.io.csv_plain import PlainReader
 from jaxflow.io.csv_text import (
     StrayQuoteError,
     line_pieces,
@@ -19,11 +20,9 @@ from jaxflow.io.csv_text import (
     with_lf,
     without_lines,
 )
+from jaxflow.io.csv_values import USUAL_GAPS
 from jaxflow.io.opening import decoding_errors
 from jaxflow.io.table import find_column
-
-# Makes numbers of one piece of a column's text, or gives None.
-Converter = Callable[[Any], Any]
 
 
 class TextTable:
@@ -77,7 +76,7 @@ class TextTable:
         )
         columns = zip(*(row.cells for row in self.layout.sample), strict=False)
         filled = [number for number, cells in enumerate(columns) if all(cells)]
-        self._parser = PieceParser(self.layout.width, self.delimiter, self._quotes, filled)
+        self._parser = PieceParser(self.layout.width, self.delimiter, self._quotes, filled, USUAL_GAPS)
         self.cells: dict[int, Any] = {}
         self._row_counts: list[int] = []
         self._last_piece = b""
@@ -100,27 +99,29 @@ class TextTable:
         return {number: chunked_text(parts) for number, parts in self._read(numbers, {}).items()}
 
     def read_plain(
-        self, numbers: Collection[int], converters: Mapping[int, Converter]
+        self, numbers: Collection[int], readers: Mapping[int, PlainReader]
     ) -> dict[int, list[Any]]:
-        """The columns that their converters make numbers of, in pieces. Others may be left in `cells`.
+        """The columns that their readers make numbers of, in pieces. Others may be left in `cells`.
 
         A piece's text is let go while it is still in the processor's cache, which saves time and memory.
         """
-        text, plain = import_extra("pyarrow", "tables").large_string(), {}
-        found = self._read(sorted(set(numbers) - set(self.cells)), converters)
-        for number in converters.keys() & self.cells.keys():
-            found[number] = [_converted(converters, number, cells) for cells in self.cells[number].chunks]
+        plain = {}
+        found = self._read(sorted(set(numbers) - set(self.cells)), readers)
+        for number in readers.keys() & self.cells.keys():
+            found[number] = [_converted(readers, number, cells) for cells in self.cells[number].chunks]
         for number, parts in found.items():
-            if all(part.type != text for part in parts):
+            if not any(map(is_text, parts)):
                 plain[number] = parts
-            elif all(part.type == text for part in parts):
+            elif all(map(is_text, parts)):
                 self.cells[number] = chunked_text(parts)
         return plain
 
-    def _read(self, numbers: Sequence[int], converters: Mapping[int, Converter]) -> dict[int, list[Any]]:
+    def _read(self, numbers: Sequence[int], readers: Mapping[int, PlainReader]) -> dict[int, list[Any]]:
+        floats = {number for number, reader in readers.items() if reader.is_float}
+
         def parse(numbered: tuple[int, bytes]) -> tuple[bytes, list[Any]]:
-            columns = zip(numbers, self._parsed(*numbered, numbers), strict=True)
-            return numbered[1], [_converted(converters, number, cells) for number, cells in columns]
+            columns = zip(numbers, self._parsed(*numbered, numbers, floats), strict=True)
+            return numbered[1], [_converted(readers, number, cells) for number, cells in columns]
 
         if not numbers:
             return {}
@@ -176,9 +177,11 @@ class TextTable:
         line = _line_after(itertools.islice(pieces, number))
         return rows_of(self._decoded(next(pieces, b"")), self.delimiter, self._quotes, line)
 
-    def _parsed(self, number: int, piece: bytes, columns: Sequence[int]) -> list[Any]:
+    def _parsed(
+        self, number: int, piece: bytes, columns: Sequence[int], floats: Collection[int] = ()
+    ) -> list[Any]:
         try:
-            return self._parser.cells(piece, columns)
+            return self._parser.cells(piece, columns, floats)
         except import_extra("pyarrow", "tables").ArrowException as error:
             if misfit := next((r for r in self._rows_in(number) if len(r.cells) != self.layout.width), None):
                 raise self.layout.width_error(misfit) from None
@@ -209,8 +212,8 @@ class TextTable:
         return names
 
 
-def _converted(converters: Mapping[int, Converter], number: int, cells: Any) -> Any:
-    values = converters[number](cells) if number in converters else None
+def _converted(readers: Mapping[int, PlainReader], number: int, cells: Any) -> Any:
+    values = readers[number].numbers(cells) if number in readers and is_text(cells) else None
     return cells if values is None else values
 
 

@@ -1,7 +1,6 @@
 """A CSV file as pieces of UTF-8 that hold whole rows, so that each can be parsed alone."""
 
 import codecs
-import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -12,7 +11,7 @@ from jaxflow.core.paths import Location
 from jaxflow.io.opening import decoding_errors, open_bytes, open_text
 
 PIECE_BYTES = 1 << 22
-_CACHED_BYTES = 1 << 18
+_CACHED_BYTES = 1 << 19
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
@@ -81,13 +80,13 @@ def quoted_pieces(pieces: Iterator[bytes], delimiter: bytes) -> Iterator[bytes]:
 
 def _is_strictly_quoted(piece: bytes, delimiter: bytes) -> bool:
     """Whether every quote opens a cell, closes one or is doubled: the usual case, and quick to see."""
-    quotes, *edges = _bits(piece, b'"\n' + delimiter + b"\r" * (b"\r" in piece))
+    quotes, edges = _bits(piece, b'"', b"\n" + delimiter + b"\r" * (b"\r" in piece))
     # With a bit for each byte, the running parity of the quotes marks what they enclose.
     enclosed = quotes.copy()
     for shift in (1, 2, 4, 8, 16, 32):
         enclosed ^= enclosed << shift
     enclosed[1:] ^= -np.bitwise_xor.accumulate(enclosed[:-1] >> 63)
-    bare = ~functools.reduce(np.bitwise_or, edges, enclosed | quotes)
+    bare = ~(enclosed | quotes | edges)
     bare[-1] &= (1 << len(piece) % 64) - 1
     beside = bare << 1 | bare >> 1
     beside[1:] |= bare[:-1] >> 63
@@ -95,13 +94,17 @@ def _is_strictly_quoted(piece: bytes, delimiter: bytes) -> bool:
     return not (enclosed[-1] >> 63 or (quotes & beside).any())
 
 
-def _bits(piece: bytes, wanted: bytes) -> np.ndarray:
-    """For each wanted byte, a row of words whose bits say where the piece has it."""
+def _bits(piece: bytes, *wanted: bytes) -> np.ndarray:
+    """For each set of wanted bytes, a row of words whose bits say where the piece has one of them."""
     data = np.frombuffer(piece, np.uint8)
     rows = np.zeros((len(wanted), len(data) // 64 * 8 + 8), np.uint8)
     # In stretches that stay in the processor's cache.
     for start in range(0, len(data), _CACHED_BYTES):
-        for row, byte in zip(rows, wanted, strict=True):
-            packed = np.packbits(data[start : start + _CACHED_BYTES] == byte, bitorder="little")
+        stretch = data[start : start + _CACHED_BYTES]
+        for row, (first, *others) in zip(rows, wanted, strict=True):
+            found = stretch == first
+            for byte in others:
+                found |= stretch == byte
+            packed = np.packbits(found, bitorder="little")
             row[start // 8 : start // 8 + len(packed)] = packed
     return rows.view("<u8")

@@ -14,11 +14,11 @@ import numpy as np
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
 from jaxflow.io.csv_cells import chunked_text, text_bytes
-from jaxflow.io.csv_plain import are_exact, plain_numbers
+from jaxflow.io.csv_plain import PlainReader, are_exact
 
 #: What marks a gap among numbers or dates, in any letter case. In a column of text these are text.
 GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "-", ".", "\\n")
-_USUAL_GAPS = tuple({"NaN", *GAPS, *map(str.upper, GAPS), *map(str.title, GAPS)})
+USUAL_GAPS = tuple({"NaN", *GAPS, *map(str.upper, GAPS), *map(str.title, GAPS)})
 _SAMPLE_CELLS = 2000
 _WHOLE = r"\d+|[1-9]\d{0,2}([GROUP]\d{3})+"
 _NUMBER = rf"(?i)^[+-]?((({_WHOLE})([MARK]\d*)?|[MARK]\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -50,12 +50,12 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def plain_reader(first_cells: Iterable[str], na_values: Collection[str]) -> Callable[[Any], Any] | None:
-    """`plain_numbers` for a column that starts with these cells, if they are numbers, with or without gaps."""
+def plain_reader(first_cells: Iterable[str], na_values: Collection[str]) -> PlainReader | None:
+    """The reader for a column that starts with these cells, if they are numbers, with or without gaps."""
     filled = [cell for cell in first_cells if cell.lower() not in GAPS and cell not in na_values]
     # A column of gaps alone is judged by its text, and would have to be read again.
     if filled and all(map(is_number, filled)):
-        return functools.partial(plain_numbers, gaps=_USUAL_GAPS, na_values=na_values)
+        return PlainReader(USUAL_GAPS, na_values, not na_values and any("." in cell for cell in filled))
     return None
 
 

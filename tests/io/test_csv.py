@@ -2,12 +2,14 @@ import csv
 import datetime
 import gzip
 import re
+import warnings
 
 import numpy as np
 import pytest
 
 import jaxflow as jf
 from jaxflow.io import DataWarning, csv_text
+from jaxflow.io.csv import csv_columns
 
 pa = pytest.importorskip("pyarrow")
 CLEAN = "name,size,count\nAnn,1.5,3\nBo b,2.25,4\nCy,-3,5\n"
@@ -300,11 +302,76 @@ def test_numbers_that_later_prove_to_be_text_are_kept_as_written(tmp_path, monke
         jf.io.read_csv(tmp_path / "*.csv", dtypes={"n": "uint8"})
 
 
-@pytest.mark.parametrize("gap", ["", "NA", "nan", ".", "-", "?"])
+@pytest.mark.parametrize("gap", ["", "NA", "nan", "NAn", ".", "-", "?"])
 @pytest.mark.parametrize("cells", [["007", "012", "345"], [str(2**53 + 1), "2"], [str(2**64 - 1), "2"]])
 def test_no_spelling_of_a_gap_costs_its_column_a_digit(file_of, gap, cells):
     text = "n,id\n" + "".join(f"1,{cell}\n" for cell in [*cells, gap])
     assert read(file_of(text))["id"] == [*cells, gap]
+
+
+ODD_CELLS = [
+    "",
+    "NA",
+    " NA",
+    "nAn",
+    ".",
+    "007",
+    "-0",
+    "+2",
+    " 1.5 ",
+    '"2.5"',
+    "1e400",
+    "inf",
+    "0x1F",
+    "1_0",
+    "1.",
+    "x",
+]
+
+
+def random_table(draw):
+    """Columns of floats or integers with a few odd cells, and now and then an empty row."""
+    count, columns = draw.integers(1, 300), []
+    for _ in range(3):
+        cells = [str(cell) for cell in draw.normal(0, 99, count).round(3).astype(draw.choice([int, float]))]
+        for row in draw.integers(0, count, draw.integers(3)):
+            cells[row] = draw.choice(ODD_CELLS)
+        columns.append(cells)
+    rows = list(map(",".join, zip(*columns, strict=True)))
+    for row in draw.integers(0, count, draw.integers(2)):
+        rows.insert(row, draw.choice([",,", "NA,NA,NA", " , ,", ","]))
+    return "\n".join(["a,b,c", *rows])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_quick_ways_to_numbers_agree_with_the_careful_one(file_of, monkeypatch, seed):
+    def outcome(path, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                found = {
+                    name: (column.spec, column.array.tolist())
+                    for name, column in csv_columns(path, **options).items()
+                }
+            except jf.FormatError as error:
+                found = error
+        return repr(found).replace("-0.0,", "0.0,").replace("-0.0]", "0.0]"), [str(w.message) for w in caught]
+
+    monkeypatch.setattr(csv_text, "PIECE_BYTES", 1000)
+    draw = np.random.default_rng(seed)
+    for _ in range(20):
+        path = file_of(random_table(draw))
+        options = draw.choice([{}, {"columns": ["b"]}, {"dtypes": float}, {"na_values": ["007", "x"]}])
+        with monkeypatch.context() as careful:
+            careful.setattr("jaxflow.io.csv.plain_reader", lambda *_: None)
+            expected = outcome(path, **options)
+        assert outcome(path, **options) == expected
+
+
+def test_bytes_that_are_not_utf_8_are_named_in_a_late_piece(file_of, monkeypatch):
+    monkeypatch.setattr(csv_text, "PIECE_BYTES", 100)
+    with pytest.raises(jf.FormatError, match="encoding="):
+        jf.io.read_csv(file_of(b"x,name\n" + b"1.5,Ann\n" * 100 + b"2.5,Ren\xe9\n"))
 
 
 def test_a_row_with_gaps_in_all_chosen_columns_is_kept(file_of):
