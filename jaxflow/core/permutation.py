@@ -112,6 +112,8 @@ def _down(secret: Any, column: Any, height: Any) -> Any:
 
 def _distinct(key: Key, shape: tuple[int, ...]) -> tuple[Key, np.ndarray]:
     """The distinct keys, of one or of one for each index, and which of them each index has."""
+    if not np.ndim(key[0]) and not np.ndim(key[1]):
+        return (word(key[0]).reshape(1), word(key[1]).reshape(1)), np.zeros(shape, np.int64)
     whole = np.asarray(key[0], np.uint64) << np.uint64(32) | np.asarray(key[1], np.uint64)
     distinct, which = np.unique(whole, return_inverse=True)
     return (word(distinct >> np.uint64(32)), word(distinct)), np.broadcast_to(

@@ -10,6 +10,10 @@ import numpy as np
 
 from jaxflow.core.columns import object_array
 
+_SHORT_BYTES = 4096
+# Too few to start Python's garbage collector, whose full passes take longer than all the copying.
+_VIEWS_AT_ONCE = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
@@ -60,25 +64,38 @@ class Places(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
 
-    def sliced(self, arrays: Sequence[Any]) -> list[Any]:
+    def sliced(self, arrays: Sequence[Any], rows: slice = slice(None)) -> list[Any]:
         """Each row's part of these arrays, or of views of them."""
-        spans = zip(*(each.tolist() for each in self[1:]), strict=True)
+        starts, stops = self.starts[rows].tolist(), self.stops[rows].tolist()
+        if len(arrays) == 1:
+            array = arrays[0]
+            return [array[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        spans = zip(self.owners[rows].tolist(), starts, stops, strict=True)
         return [arrays[owner][start:stop] for owner, start, stop in spans]
 
     def joined(self) -> np.ndarray:
         """A copy of the rows' values, end to end."""
         arrays, first = self.arrays, self.arrays[0]
         runs = Places(arrays, *joined_ranges(*self[1:]))
-        if not (_is_plain(first.dtype) and all(each.size and each.flags.c_contiguous for each in arrays)):
+        steps = int((runs.stops - runs.starts).sum())
+        are_short = steps * first[:1].nbytes < _SHORT_BYTES * len(runs.starts)
+        if not (are_short and all(map(_is_plain, arrays))):
             return np.concatenate([first[:0], *runs.sliced(arrays)])
         # Python joins short pieces in two thirds of the time that NumPy takes.
-        raw = bytearray().join(runs.sliced([each.data for each in arrays]))
-        return np.frombuffer(raw, first.dtype).reshape(-1, *first.shape[1:])
+        values = np.empty((steps, *first.shape[1:]), first.dtype)
+        raw, views, filled = values.reshape(-1).view(np.uint8).data, [each.data for each in arrays], 0
+        for at in range(0, len(runs.starts), _VIEWS_AT_ONCE):
+            some = b"".join(runs.sliced(views, slice(at, at + _VIEWS_AT_ONCE)))
+            raw[filled : filled + len(some)] = some
+            filled += len(some)
+        return values
 
 
-def _is_plain(dtype: np.dtype) -> bool:
+def _is_plain(array: np.ndarray) -> bool:
     """Whether a `memoryview` can show it, as it cannot dates or JAX's narrow floats."""
-    return dtype.kind in "biuf" and dtype.isnative and issubclass(dtype.type, np.number | np.bool_)
+    dtype = array.dtype
+    is_number = dtype.kind in "biuf" and dtype.isnative and issubclass(dtype.type, np.number | np.bool_)
+    return is_number and array.size > 0 and array.flags.c_contiguous
 
 
 class Scattered(Sequences):

@@ -7,6 +7,7 @@ import pytest
 
 import jaxflow as jf
 from jaxflow import Dataset
+from jaxflow.core.sequences import Places
 from tests.data.pipelines import listed
 from tests.data.test_contract import RUN, check_resume, fed
 
@@ -239,3 +240,16 @@ def test_uneven_lists_of_lists_are_refused_where_arrays_are_needed(rows, tmp_pat
 def test_steps_of_two_shapes_are_not_packed(tmp_path):
     with pytest.raises(jf.DataError, match=r"steps of one shape, but there are \(1,\) and \(2,\)"):
         listed(lists_of_lists([[[1], [2]], [[1, 2]]], tmp_path).pack(4))
+
+
+@pytest.mark.parametrize("step", [(), (3,), (700,)], ids=["numbers", "short steps", "long steps"])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_many_rows_are_joined_as_numpy_joins_them(shards, step):
+    draw = np.random.default_rng(0)
+    arrays = [draw.integers(0, 999, (50, *step), np.int32) for _ in range(shards)]
+    owners, starts, lengths = draw.integers(0, [[shards], [40], [9]], (3, 600))
+    rows = [
+        arrays[owner][start:][:length] for owner, start, length in zip(owners, starts, lengths, strict=True)
+    ]
+    joined = Places(arrays, owners, starts, starts + lengths).joined()
+    np.testing.assert_array_equal(joined, np.concatenate(rows), strict=True)

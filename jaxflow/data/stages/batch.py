@@ -183,6 +183,9 @@ class Stack(Unary):
         ask = xp.where(want > 0, want * shift + overlap - have, 0)
         inner, line, got = pull(self.parent, engine, key, inner, ask, capacity * shift + overlap)
         available = have + got
+        if engine.on_host and self.is_batch and shift == self.width and got == capacity * shift:
+            # Whole batches are their rows as they lie.
+            return inner, (self._grouped(line), np.full(capacity, shift, np.int64)), engine.integer(capacity)
         if overlap:
             line = jax.tree.map(lambda a, b: xp.concatenate([a, b]), kept, line)
 

@@ -37,8 +37,8 @@ from jaxflow.data.protocol.traits import Cost
 from jaxflow.data.stages.pack_indexed import IndexedPack, indexed_pack
 from jaxflow.data.stages.pack_rule import Overlong, Rule, measure_all
 
-# How many sequences are measured at once, where rows are cut.
-_MEASURED_AHEAD = 4096
+# How many sequences are measured at once where rows are cut: one for each step that is wanted, within these bounds.
+_FEWEST_MEASURED, _MOST_MEASURED = 4096, 16384
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,8 @@ class Pack(HostStream, Unary):
     def _cut(self, context: Context, at: Lookahead, want: int) -> tuple[_Cutting, Block | None]:
         held: list[Address | Block] = []
         size, lengths, first, total = self.rule.size, [], 0, 0
-        while total < want * size and (at := at.loaded(functools.partial(self._take, context))).unused:
+        take = functools.partial(self._take, context, min(max(want * size, _FEWEST_MEASURED), _MOST_MEASURED))
+        while total < want * size and (at := at.loaded(take)).unused:
             taken, steps = at.items, min(at.unused, want * size - total)
             start, last = np.searchsorted(taken.offsets, [at.used, at.used + steps - 1], "right") - 1
             first = first if held else at.used - taken.offsets[start]
@@ -150,7 +151,7 @@ class Pack(HostStream, Unary):
         return _Cutting(at), self._rows(taken, plan)
 
     def _fit(self, context: Context, cursor: Cursor, before: int) -> tuple[_Fitting, Block | None]:
-        cursor, taken, passed = self._take_some(context, cursor)
+        cursor, taken, passed = self._take_some(context, self.rule.buffer_size, cursor)
         after = _Fitting(cursor, int(before) + passed)
         if taken is None:
             return after, None
@@ -161,21 +162,20 @@ class Pack(HostStream, Unary):
             return after, FatalRecordError(str(error))
         return after, self._rows(taken, plan)
 
-    def _take(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Taken | None]:
-        return self._take_some(context, cursor)[:2]
+    def _take(self, context: Context, count: int, cursor: Cursor) -> tuple[Cursor, _Taken | None]:
+        return self._take_some(context, count, cursor)[:2]
 
-    def _take_some(self, context: Context, cursor: Cursor) -> tuple[Cursor, _Taken | None, int]:
+    def _take_some(self, context: Context, count: int, cursor: Cursor) -> tuple[Cursor, _Taken | None, int]:
         """The next sequences of which at least one is not empty, and how many were gone through for them."""
         parent, rule, passed = self.parent, self.rule, 0
         while True:
             if self._measure:
-                count = _MEASURED_AHEAD if rule.split else rule.buffer_size
                 cursor, addresses, got = pull(parent, context.engine, context.key, cursor, count, count)
                 held = take_rows(addresses, slice(int(got))) if got else None
             elif rule.split:
                 cursor, held = context.read_ahead(parent, cursor)
             else:
-                cursor, held = context.read(parent, cursor, rule.buffer_size)
+                cursor, held = context.read(parent, cursor, count)
             if held is None:
                 return cursor, None, passed
             lengths = (self._measure or rule.lengths_in)(held)
