@@ -165,9 +165,10 @@ class ImageDecoder:
         if self.size is not None and self.interpolation != "nearest":
             height, width = turn.sides(*self.size)
             reduction = reduction_within(min(jpeg.height / height, jpeg.width / width))
-        if (pixels := jpeg.pixels(reduction)) is None:
+        if (pixels := jpeg.pixels(reduction, padded=True)) is None:
             return None
-        image = pil.fromarray(pixels[..., 0] if jpeg.channels == 1 else pixels)
+        image = pil.new(_MODES[jpeg.channels], pixels.shape[1::-1], None)
+        image.frombytes(pixels, "raw", "L" if jpeg.channels == 1 else "RGBX")
         return image, (0, 0, jpeg.width / reduction, jpeg.height / reduction), turn
 
     def _resized(self, image: Any, box: _Box | None, turn: Turn) -> Any:

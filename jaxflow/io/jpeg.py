@@ -59,8 +59,11 @@ class Jpeg(NamedTuple):
         is_one_run = content[frame + 1] != _PROGRESSIVE and content[at + 4] == channels and not has_restarts
         return cls(content, height, width, channels, has_exif, frame + 5, is_one_run)
 
-    def pixels(self, reduction: int, rows: int | None = None) -> np.ndarray | None:
-        """The image as stored, shrunk by `reduction`, or None if it is damaged. It may end after `rows` rows."""
+    def pixels(self, reduction: int, rows: int | None = None, *, padded: bool = False) -> np.ndarray | None:
+        """The image as stored, shrunk by `reduction`, or None if it is damaged. It may end after `rows` rows.
+
+        With `padded`, a colour pixel has a fourth byte, as inside Pillow.
+        """
         import simplejpeg
 
         content, height = self.content, self.height
@@ -69,8 +72,9 @@ class Jpeg(NamedTuple):
             # The decoder stops at the height in the header, and then complains of the data that is left over.
             height, whole = rows + 2 * reduction, memoryview(content)
             content = b"".join([whole[: self.height_at], height.to_bytes(2), whole[self.height_at + 2 :]])
-        shape = -(-height // reduction), -(-self.width // reduction), self.channels
-        pixels, colours = np.empty(shape, np.uint8), "GRAY" if self.channels == 1 else "RGB"
+        colours, depth = ("GRAY", 1) if self.channels == 1 else ("RGBX", 4) if padded else ("RGB", 3)
+        shape = -(-height // reduction), -(-self.width // reduction), depth
+        pixels = np.empty(shape, np.uint8)
         try:
             simplejpeg.decode_jpeg(content, colours, min_height=shape[0], min_width=shape[1], buffer=pixels)
         except ValueError as error:

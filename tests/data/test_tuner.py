@@ -2,6 +2,7 @@
 
 import pytest
 
+import jaxflow as jf
 from jaxflow.data.readers import tuner
 
 
@@ -43,3 +44,12 @@ def test_code_that_waits_gets_many_threads_even_in_small_blocks():
 
 def test_quick_calls_are_never_tried_on_threads():
     assert simulated(1e-5, 1e-5, lambda threads: 0.01) == (pytest.approx(1), 1)
+
+
+def test_a_later_pass_goes_on_from_what_the_first_found(monkeypatch):
+    asked, plan = set(), tuner.Tuner.plan
+    monkeypatch.setattr(tuner.Tuner, "plan", lambda self, left: asked.add(self) or plan(self, left))
+    first, second = (jf.Dataset.range(8).host_map(abs) for _ in range(2))
+    for data, tuners in (first, 1), (first, 1), (second, 2):
+        assert list(data.as_numpy_iterator()) == list(range(8))
+        assert len(asked) == tuners

@@ -56,7 +56,9 @@ class HostChunks:
 
     def seek(self, at: Position) -> None:
         self.close()
-        engine = self._engine = ThreadedEngine(self._settings)
+        # Kept with the stage, so that each epoch need not find out anew how many threads pay.
+        tuners = vars(self.stage).setdefault("_tuners", {})
+        engine = self._engine = ThreadedEngine(self._settings, tuners)
         self.at = _reached(self.stage, engine, at)
         self._producer = _Producer(self.stage, engine, self.at, self._chunking)
         self._ready: _ReadAhead | None = None

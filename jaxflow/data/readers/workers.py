@@ -1,6 +1,5 @@
 """The host engine that readers use: it has the reader's one pool of threads, and notes what reading costs."""
 
-import collections
 import logging
 import threading
 import time
@@ -22,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 class ThreadedEngine(HostEngine):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tuners: dict[Hashable, Tuner] | None = None) -> None:
         super().__init__(settings.max_rejections, settings.chunk_bytes, on_demand=settings.prefetch == 0)
         self.workers = Workers()
         self.blocks = BlockCache(
@@ -30,7 +29,7 @@ class ThreadedEngine(HostEngine):
         )
         self.skipped = 0
         self.waited, self.largest_block = 0.0, 0  # since the chunk began
-        self._tuners: dict[Hashable, Tuner] = collections.defaultdict(Tuner)
+        self._tuners = {} if tuners is None else tuners
         self._pools: dict[tuple[ExecutorChoice, int], Pool] = {}
         self._eager = settings.eager
         self._lock = threading.Lock()
@@ -41,7 +40,7 @@ class ThreadedEngine(HostEngine):
     ) -> list[_Result]:
         if workers != AUTOTUNE:
             return self._run_on(workers, work, items)
-        tuner, results = self._tuners[owner], list[_Result]()
+        tuner, results = self._tuners.setdefault(owner, Tuner()), list[_Result]()
         while len(results) < len(items):
             stretch = tuner.plan(len(items) - len(results))
             wall, cpu = time.perf_counter(), time.thread_time()
