@@ -109,7 +109,7 @@ def csv_columns(
     dtype_of = {name: _checked_dtype(stated_dtypes.get(number), name) for name, number in chosen[0].items()}
     marks_of = {name: list(map(str, _listed(stated_marks.get(number)))) for name, number in chosen[0].items()}
     may_be_plain = {
-        name: marks_of[name]
+        name: (marks_of[name], dtype is None and date_format is None)
         for name, dtype in dtype_of.items()
         if mark != "," and (dtype is None or dtype.kind in "iuf")
     }
@@ -146,9 +146,9 @@ def csv_columns(
         return chunked_text([chunk for part in parts for chunk in part.chunks])
 
     def convert(name: str) -> tuple[Any, list[str]]:
-        numbers = joined(plain.pop(name)) if name in plain else None
+        values = joined(plain.pop(name)) if name in plain else None
         reading = marks_of[name], mark, bool(decimal), date_format, first.delimiter
-        text = TextColumn(name, functools.partial(text_of, name), numbers, place, *reading)
+        text = TextColumn(name, functools.partial(text_of, name), values, place, *reading)
         return text.typed(dtype_of[name]), text.warnings
 
     result = {}
@@ -184,21 +184,21 @@ def _chosen(
 
 
 def _read(
-    table: TextTable, numbers: Mapping[str, int], may_be_plain: Mapping[str, list[str]]
+    table: TextTable, numbers: Mapping[str, int], may_be_plain: Mapping[str, tuple[list[str], bool]]
 ) -> dict[str, list[Any]]:
-    """Read a table, and give its columns of plain numbers. `may_be_plain` has each candidate's `na_values`."""
+    """Read a table, and give its plain columns. `may_be_plain` has `plain_reader`'s options for each candidate."""
     rows = [row.cells for row in table.layout.sample if len(row.cells) == table.layout.width]
     readers = {
         numbers[name]: reader
-        for name, marks in may_be_plain.items()
-        if (reader := plain_reader((row[numbers[name]] for row in rows), marks))
+        for name, options in may_be_plain.items()
+        if (reader := plain_reader((row[numbers[name]] for row in rows), *options))
     }
     plain = table.read_plain(numbers.values(), readers)
     return {name: plain[number] for name, number in numbers.items() if number in plain}
 
 
 def _plain_in_all(found: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
-    """The pieces of the columns that are plain numbers in every table. It empties `found`."""
+    """The pieces of the columns that are plain in every table. It empties `found`."""
     names = [name for name in found[0] if all(name in each for each in found)]
     plain = {name: [part for each in found for part in each[name]] for name in names}
     found.clear()

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -90,19 +90,19 @@ class PieceParser:
     quotes: bool
     #: The columns that seem to have no gaps. One of them shows that a row is not empty, with the rest unread.
     filled: Sequence[int]
-    #: How a gap among floats is usually spelt.
+    #: How a gap among floats or dates is usually spelt.
     gaps: Sequence[str]
 
-    def cells(self, piece: bytes, numbers: Sequence[int], floats: Collection[int] = ()) -> list[Any]:
+    def cells(self, piece: bytes, numbers: Sequence[int], kinds: Mapping[int, str]) -> list[Any]:
         """The trimmed text of these columns, in the rows that hold something in any column.
 
-        Those among `floats` come as float64, if the piece has no odd cell and no row that may be empty.
+        Those in `kinds` come as that Arrow type, if the piece has no odd cell and no row that may be empty.
         """
         pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
         witnessed = [*numbers, *(self.filled[:1] if set(numbers).isdisjoint(self.filled) else [])]
-        if floats and self.filled:
+        if kinds and self.filled:
             with contextlib.suppress(pa.ArrowInvalid):
-                columns = self._parsed(piece, witnessed, floats)
+                columns = self._parsed(piece, witnessed, kinds)
                 if any(map(_has_no_gap, columns.values())):
                     return [columns[number] for number in numbers]
         for read in (witnessed, range(self.width)):
@@ -118,15 +118,14 @@ class PieceParser:
 
     def _texts(self, piece: bytes, numbers: Sequence[int]) -> dict[int, Any]:
         try:
-            return self._parsed(piece, numbers)
+            return self._parsed(piece, numbers, {})
         except import_extra("pyarrow", "tables").ArrowInvalid:
             # Rows of bare separators need not have the table's width.
             bare = rb"\n[ \t%s]++(?=\n|\Z)" % re.escape(self.delimiter.encode())
-            return self._parsed(re.sub(bare, b"", b"\n" + with_lf(piece)), numbers)
+            return self._parsed(re.sub(bare, b"", b"\n" + with_lf(piece)), numbers, {})
 
-    def _parsed(self, rows: bytes, numbers: Sequence[int], floats: Collection[int] = ()) -> dict[int, Any]:
+    def _parsed(self, rows: bytes, numbers: Sequence[int], kinds: Mapping[int, str]) -> dict[int, Any]:
         pa, arrow = import_extra("pyarrow", "tables"), import_extra("pyarrow.csv", "tables")
-        kinds = {str(number): pa.float64() if number in floats else pa.large_string() for number in numbers}
         table = arrow.read_csv(
             pa.BufferReader(rows or b"\n"),
             arrow.ReadOptions(
@@ -140,7 +139,7 @@ class PieceParser:
                 newlines_in_values=self.quotes and len(rows) >= 1 << 28,
             ),
             arrow.ConvertOptions(
-                column_types=kinds,
+                column_types={str(number): kinds.get(number, "large_string") for number in numbers},
                 include_columns=list(map(str, numbers)),
                 null_values=self.gaps,
                 check_utf8=False,  # `trimmed` does, for the few columns that are not ASCII.
@@ -148,7 +147,7 @@ class PieceParser:
         )
         arrays = (each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns)
         return {
-            number: cells if number in floats else trimmed(cells)
+            number: cells if number in kinds else trimmed(cells)
             for number, cells in zip(numbers, arrays, strict=True)
         }
 

@@ -1,4 +1,4 @@
-"""Numbers written as programs write them, which Arrow converts with no pattern matching."""
+"""Numbers and dates written as programs write them, which Arrow converts with no pattern matching."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from jaxflow.io.csv_cells import has_empty, text_bytes
 
 @dataclass(frozen=True)
 class PlainReader:
-    """Makes numbers of one column, a piece at a time."""
+    """Converts one column, a piece at a time."""
 
     gaps: Collection[str]
     na_values: Collection[str]
-    #: Whether the column is known to be float64. Then no cell's text matters, and Arrow can convert as it parses.
-    is_float: bool
+    #: "float64" or "date32", if the first cells settle that. Arrow can then convert as it parses.
+    kind: str | None
 
-    def numbers(self, cells: Any) -> Any:
-        """An array of text as one of int64 or float64, or None if a cell needs a closer look."""
+    def values(self, cells: Any) -> Any:
+        """An array of text as one of numbers or dates, or None if a cell needs a closer look."""
         pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
         data, bounds = text_bytes(cells)
         has_letters = data.max(initial=0) > ord("9")
@@ -31,20 +31,22 @@ class PlainReader:
             data, bounds = text_bytes(cells.drop_null())
             has_letters = data.max(initial=0) > ord("9")
         is_whole = not (has_letters or (data == ord(".")).any())
-        if is_whole and len(data) and _has_leading_zeros(data, bounds):
+        if is_whole and not self.kind and len(data) and _has_leading_zeros(data, bounds):
             return None
         try:
-            numbers = cells.cast(pa.int64() if is_whole else pa.float64())
+            numbers = cells.cast(self.kind or ("int64" if is_whole else "float64"))
         except pa.ArrowInvalid:
             return None
         # A gap in an unusual case, such as "nAn", must not make floats of integers.
-        return None if has_letters and pc.any(pc.is_nan(numbers)).as_py() else numbers
+        return None if has_letters and not self.kind and pc.any(pc.is_nan(numbers)).as_py() else numbers
 
 
 def are_exact(parts: Sequence[Any]) -> bool:
-    """Whether these arrays of numbers make a column that has a number, and rounds no integer."""
+    """Whether these arrays make a column of one kind that has a value, and rounds no integer."""
     pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
     if not (filled := [part for part in parts if part.null_count < len(part)]):
+        return False
+    if len({pa.types.is_date(part.type) for part in parts}) > 1:
         return False
     # Gaps make integers floats.
     if any(part.null_count for part in parts) and all(pa.types.is_integer(part.type) for part in parts):
@@ -54,7 +56,7 @@ def are_exact(parts: Sequence[Any]) -> bool:
 
 def joined(parts: Sequence[Any]) -> Any:
     pa = import_extra("pyarrow", "tables")
-    kind = pa.int64() if all(part.type == pa.int64() for part in parts) else pa.float64()
+    kind = parts[0].type if all(part.type == parts[0].type for part in parts) else pa.float64()
     return pa.concat_arrays([part.cast(kind, safe=False) for part in parts])
 
 

@@ -101,7 +101,7 @@ class TextTable:
     def read_plain(
         self, numbers: Collection[int], readers: Mapping[int, PlainReader]
     ) -> dict[int, list[Any]]:
-        """The columns that their readers make numbers of, in pieces. Others may be left in `cells`.
+        """The columns that their readers can convert, in pieces. Others may be left in `cells`.
 
         A piece's text is let go while it is still in the processor's cache, which saves time and memory.
         """
@@ -117,10 +117,10 @@ class TextTable:
         return plain
 
     def _read(self, numbers: Sequence[int], readers: Mapping[int, PlainReader]) -> dict[int, list[Any]]:
-        floats = {number for number, reader in readers.items() if reader.is_float}
+        kinds = {number: reader.kind for number, reader in readers.items() if reader.kind}
 
         def parse(numbered: tuple[int, bytes]) -> tuple[bytes, list[Any]]:
-            columns = zip(numbers, self._parsed(*numbered, numbers, floats), strict=True)
+            columns = zip(numbers, self._parsed(*numbered, numbers, kinds), strict=True)
             return numbered[1], [_converted(readers, number, cells) for number, cells in columns]
 
         if not numbers:
@@ -136,7 +136,7 @@ class TextTable:
         """All the cells of the last row, once a column has been read."""
         if len(self.cells) == self.layout.width:
             return [self.cells[number][-1].as_py() for number in range(self.layout.width)]
-        columns = self._parsed(len(self._row_counts) - 1, self._last_piece, range(self.layout.width))
+        columns = self._parsed(len(self._row_counts) - 1, self._last_piece, range(self.layout.width), {})
         return [cells[-1].as_py() for cells in columns]
 
     def line_of(self, row: int) -> int:
@@ -178,10 +178,10 @@ class TextTable:
         return rows_of(self._decoded(next(pieces, b"")), self.delimiter, self._quotes, line)
 
     def _parsed(
-        self, number: int, piece: bytes, columns: Sequence[int], floats: Collection[int] = ()
+        self, number: int, piece: bytes, columns: Sequence[int], kinds: Mapping[int, str]
     ) -> list[Any]:
         try:
-            return self._parser.cells(piece, columns, floats)
+            return self._parser.cells(piece, columns, kinds)
         except import_extra("pyarrow", "tables").ArrowException as error:
             if misfit := next((r for r in self._rows_in(number) if len(r.cells) != self.layout.width), None):
                 raise self.layout.width_error(misfit) from None
@@ -213,7 +213,7 @@ class TextTable:
 
 
 def _converted(readers: Mapping[int, PlainReader], number: int, cells: Any) -> Any:
-    values = readers[number].numbers(cells) if number in readers and is_text(cells) else None
+    values = readers[number].values(cells) if number in readers and is_text(cells) else None
     return cells if values is None else values
 
 

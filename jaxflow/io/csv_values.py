@@ -31,6 +31,7 @@ _DAYS = (
     *("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _DATE = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?, \d{4})([ T][\d:.+APMZ -]+)?$"
 
 
@@ -50,12 +51,18 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def plain_reader(first_cells: Iterable[str], na_values: Collection[str]) -> PlainReader | None:
-    """The reader for a column that starts with these cells, if they are numbers, with or without gaps."""
+def plain_reader(
+    first_cells: Iterable[str], na_values: Collection[str], may_be_dates: bool
+) -> PlainReader | None:
+    """The reader for a column that starts with these cells, if all but its gaps are numbers, or ISO dates."""
     filled = [cell for cell in first_cells if cell.lower() not in GAPS and cell not in na_values]
-    # A column of gaps alone is judged by its text, and would have to be read again.
-    if filled and all(map(is_number, filled)):
-        return PlainReader(USUAL_GAPS, na_values, not na_values and any("." in cell for cell in filled))
+    if not filled:  # A column of gaps alone is judged by its text, and would have to be read again.
+        return None
+    if all(map(is_number, filled)):
+        is_float = not na_values and any("." in cell for cell in filled)
+        return PlainReader(USUAL_GAPS, na_values, "float64" if is_float else None)
+    if may_be_dates and not na_values and all(map(_ISO_DAY.fullmatch, filled)):
+        return PlainReader(USUAL_GAPS, (), "date32")
     return None
 
 
@@ -63,7 +70,7 @@ def plain_reader(first_cells: Iterable[str], na_values: Collection[str]) -> Plai
 class TextColumn:
     """A column of trimmed cells. `place` names a row's file and line; `decimal` is the table's mark.
 
-    Where the cells were all `plain` numbers, `read_text` is called only to show one in an error.
+    Where the cells were all `plain` numbers or dates, `read_text` is called only to show one in an error.
     """
 
     name: str

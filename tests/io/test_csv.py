@@ -329,13 +329,17 @@ ODD_CELLS = [
 ]
 
 
+ODD_DATES = ["2024-01-31", " 2024-01-31", "2023-02-29", "2024-1-5", "2024-01-31 10:00", "20240131"]
+
+
 def random_table(draw):
-    """Columns of floats or integers with a few odd cells, and now and then an empty row."""
+    """Columns of floats, integers or dates with a few odd cells, and now and then an empty row."""
     count, columns = draw.integers(1, 300), []
     for _ in range(3):
-        cells = [str(cell) for cell in draw.normal(0, 99, count).round(3).astype(draw.choice([int, float]))]
+        values = draw.normal(0, 99, count).round(3).astype(draw.choice(["i8", "f8", "M8[D]"]))
+        cells = list(map(str, values))
         for row in draw.integers(0, count, draw.integers(3)):
-            cells[row] = draw.choice(ODD_CELLS)
+            cells[row] = draw.choice(ODD_CELLS + ODD_DATES)
         columns.append(cells)
     rows = list(map(",".join, zip(*columns, strict=True)))
     for row in draw.integers(0, count, draw.integers(2)):
@@ -344,7 +348,7 @@ def random_table(draw):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_quick_ways_to_numbers_agree_with_the_careful_one(file_of, monkeypatch, seed):
+def test_the_quick_ways_to_values_agree_with_the_careful_one(file_of, monkeypatch, seed):
     def outcome(path, **options):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
