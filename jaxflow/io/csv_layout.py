@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import csv
-import io
 import itertools
 import re
 from collections.abc import Collection, Iterator
@@ -175,7 +174,7 @@ def rows_of(text: str, delimiter: str, quotes: bool, first_line: int = 1) -> Ite
     plain = rf'[^"\n{re.escape(delimiter)}]'
     lines = (
         re.sub(rf"({plain}{{1000}}){plain}+", r"\1", line) if len(line) > 100_000 else line
-        for line in io.StringIO(text)
+        for line in map(re.Match.group, re.finditer(r".+\n?|\n", text))
     )
     quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader, line = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True), first_line  # type: ignore[arg-type]
