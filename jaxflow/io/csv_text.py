@@ -1,9 +1,11 @@
 """A CSV file as pieces of UTF-8 that hold whole rows, so that each can be parsed alone."""
 
 import codecs
+import io
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
+from typing import BinaryIO
 
 import numpy as np
 
@@ -29,13 +31,24 @@ def line_pieces(path: Location, encoding: str) -> Iterator[bytes]:
     if name in ("utf-8", "utf-8-sig"):
         with open_bytes(path) as file:
             mark = codecs.BOM_UTF8 if name == "utf-8-sig" else b""
-            while piece := file.read(PIECE_BYTES) + file.readline():
+            while piece := _next_lines(file):
                 yield piece.removeprefix(mark)
                 mark = b""
     else:
         with open_text(path, encoding) as text:
             while lines := text.read(PIECE_BYTES) + text.readline():
                 yield lines.encode()
+
+
+def _next_lines(file: BinaryIO) -> bytes:
+    if not (isinstance(getattr(file, "raw", None), io.FileIO) and file.seekable()):
+        return file.read(PIECE_BYTES) + file.readline()
+    # Finding the end first saves a copy.
+    start = file.tell()
+    file.seek(start + PIECE_BYTES)
+    size = PIECE_BYTES + len(file.readline())
+    file.seek(start)
+    return file.read(size)
 
 
 def with_lf(piece: bytes) -> bytes:
