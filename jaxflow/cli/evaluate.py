@@ -9,8 +9,7 @@ import numpy as np
 from jaxflow.cli.kinds import kind_of, parts_of
 from jaxflow.cli.predictor import Predictor, add_model_flags, class_scores
 from jaxflow.cli.sources import load_examples
-from jaxflow.core.errors import DataError
-from jaxflow.graph.feeds import listing
+from jaxflow.core.errors import DataError, listing
 from jaxflow.io import class_names, read_image_map
 from jaxflow.io.folders import labelled_files
 from jaxflow.io.images import IMAGE_SUFFIXES

@@ -20,7 +20,7 @@ from jaxflow.cli.labels import as_names, is_gap, named_label
 from jaxflow.cli.pictures import Samples
 from jaxflow.core.aliases import Element
 from jaxflow.core.columns import ArrayColumn, Column
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, printable
 from jaxflow.core.paths import Location, expand, find_files, locate
 from jaxflow.data.dataset import Dataset
 from jaxflow.graph.opening import describe, is_model_file
@@ -249,14 +249,14 @@ def _show(
         ):
             print(f"classes: {len(counts)}")
             for name, count in list(counts.items())[:_MAX_CLASSES]:
-                print(f"  {_printable(name)}: {count}")
+                print(f"  {printable(name)}: {count}")
             print(end="  ...\n" * (len(counts) > _MAX_CLASSES))
     rows, samples = _samples(data, args.samples or _PRINTED, is_counted=length is None)
     images = [image for sample in samples if (image := pictures.image_in(sample)) is not None]
     print("samples:")
     if images:
         captions = [""] * len(images) if labels is None else as_names(labels[rows][: len(images)]).tolist()
-        for line in pictures.thumbnails(images, list(map(_printable, captions))):
+        for line in pictures.thumbnails(images, list(map(printable, captions))):
             print(f"  {line}".rstrip())
     else:
         for sample in samples:
@@ -280,19 +280,14 @@ def _samples(data: Dataset, count: int, is_counted: bool) -> tuple[list[int], li
 def _for_picture(
     title: str, data: Dataset, labels: np.ndarray | None, args: argparse.Namespace, is_counted: bool
 ) -> list[Samples]:
-    found = Samples(_printable(title), [], [])
+    found = Samples(printable(title), [], [])
     for row, sample in zip(*_samples(data, args.samples or _DRAWN, is_counted), strict=True):
         image = pictures.image_in(sample)
         if (image := pictures.encoded_image_in(sample) if image is None else image) is not None:
             label = pictures.label_in(sample, args.label) if labels is None else as_names(labels[[row]])[0]
             found.images.append(image)
-            found.captions.append(f"row {row}" if label is None else _printable(label))
+            found.captions.append(f"row {row}" if label is None else printable(label))
     return [found] if found.images else []
-
-
-def _printable(text: Any) -> str:
-    """Text from a file, without the control characters that would drive the terminal."""
-    return text if isinstance(text, str) and text.isprintable() else repr(text)
 
 
 def _brief(value: Any) -> str:
@@ -301,7 +296,7 @@ def _brief(value: Any) -> str:
             name: f"({_brief(each)})" if isinstance(each, dict) else _brief(each)
             for name, each in value.items()
         }
-        return ", ".join(f"{_printable(name)}={text}" for name, text in shown.items())
+        return ", ".join(f"{printable(name)}={text}" for name, text in shown.items())
     if isinstance(value, tuple):
         return ", ".join(map(_brief, value))
     if isinstance(value, str | bytes):

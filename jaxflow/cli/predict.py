@@ -14,10 +14,9 @@ import numpy as np
 
 from jaxflow.cli.predictor import Predictor, add_model_flags, class_scores
 from jaxflow.cli.sources import load_ids, load_inputs
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, printable
 from jaxflow.core.files import atomic_write
 from jaxflow.core.spreadsheets import as_cell
-from jaxflow.graph.opening import printable
 from jaxflow.io.images import IMAGE_SUFFIXES
 from jaxflow.io.opening import warn
 

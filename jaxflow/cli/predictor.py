@@ -12,10 +12,9 @@ import jax
 import numpy as np
 
 from jaxflow.cli.kinds import positive
-from jaxflow.core.errors import ArgumentError, DataError, FormatError
+from jaxflow.core.errors import ArgumentError, DataError, FormatError, listing
 from jaxflow.core.files import file_errors
 from jaxflow.core.spec import Spec
-from jaxflow.graph.feeds import listing
 from jaxflow.graph.function import Function
 from jaxflow.graph.graphdef import load_graphdef
 from jaxflow.graph.opening import is_graph

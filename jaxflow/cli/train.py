@@ -14,10 +14,9 @@ from jaxflow import models
 from jaxflow.cli.kinds import add_reader_flags, positive
 from jaxflow.cli.sources import labels_of, load_training
 from jaxflow.cli.tabular import Recipe
-from jaxflow.core.errors import ArgumentError, DataError, FileError
+from jaxflow.core.errors import ArgumentError, DataError, FileError, listing
 from jaxflow.core.spec import spec_bytes
 from jaxflow.data.dataset import Dataset
-from jaxflow.graph.feeds import listing
 from jaxflow.train import metrics
 from jaxflow.train.checkpoint.checkpoint import Checkpoint
 from jaxflow.train.model.model import Model

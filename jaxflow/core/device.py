@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxflow.core.aliases import Array, Element
 from jaxflow.core.errors import DataError, UsageError
+from jaxflow.core.keys import has_key_dtype
 from jaxflow.core.spec import field_name, is_numeric, spec_of
 
 
@@ -44,7 +45,7 @@ def on_default_device(array: Array, force: bool = False) -> jax.Array:
         return jax.device_put(array)
     if not (force if array.committed else array.devices() != {default_device()}):
         return array
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if has_key_dtype(array):
         data = on_default_device(jax.random.key_data(array), force)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     # By way of the host, since a copy between devices would be bound to its device.

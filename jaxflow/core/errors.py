@@ -1,11 +1,12 @@
 """Every error derives from `Error` and from the built-in that fits it."""
 
 import reprlib
+from collections.abc import Callable, Collection
 
 import jax
 import numpy as np
 
-_MOST_ITEMS = 8
+_MOST_ITEMS, _MOST_NAMES = 8, 30
 
 
 class _Brief(reprlib.Repr):
@@ -23,6 +24,17 @@ class _Brief(reprlib.Repr):
 def shown(value: object) -> str:
     """A user's value for a message. It may be anything, so a large one is cut short or only described."""
     return _Brief().repr(value)
+
+
+def listing(names: Collection[str], show: Callable[[str], str] = repr) -> str:
+    """Names for a message, cut short where there are very many."""
+    first = ", ".join(map(show, list(names)[:_MOST_NAMES])) or "none"
+    return first if len(names) <= _MOST_NAMES else f"{first} and {len(names) - _MOST_NAMES} more"
+
+
+def printable(text: object) -> str:
+    """One line with its control characters escaped, so that a name in a file cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 class Error(Exception):

@@ -55,7 +55,12 @@ def fold(key: Key, *values: Any) -> Key:
 
 def is_key(value: object) -> bool:
     """Whether this is an array of JAX's typed keys."""
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return isinstance(value, jax.Array) and has_key_dtype(value)
+
+
+def has_key_dtype(value: object) -> bool:
+    """Like `is_key`, but also for the mere shape of such an array."""
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def seed_words(seed: Any, name: str = "seed") -> Key:

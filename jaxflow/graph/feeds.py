@@ -8,16 +8,8 @@ import jax
 import numpy as np
 
 from jaxflow.core.device import is_traced, narrow
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, listing
 from jaxflow.core.spec import Spec, is_numeric
-
-_MOST_LISTED = 30
-
-
-def listing(names: Collection[str]) -> str:
-    """Names for a message, cut short where there are very many."""
-    shown = ", ".join(map(repr, list(names)[:_MOST_LISTED])) or "none"
-    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
 
 def unknown_name(what: str, name: Any, known: Collection[str], hint: str = "") -> ArgumentError:

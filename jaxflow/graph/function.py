@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxflow.core.arguments import integer
-from jaxflow.core.errors import ArgumentError, UsageError, shown
+from jaxflow.core.errors import ArgumentError, UsageError, listing, shown
 from jaxflow.core.spec import Spec
-from jaxflow.graph.feeds import check_shape, conform, listing, unknown_name
+from jaxflow.graph.feeds import check_shape, conform, unknown_name
 from jaxflow.graph.program import Program
 from jaxflow.graph.tracing import abstract, parameter_names, trace_program
 from jaxflow.train.model.model import Model

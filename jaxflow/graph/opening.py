@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 
-from jaxflow.core.errors import FormatError
+from jaxflow.core.errors import FormatError, listing, printable
 from jaxflow.core.files import PathLike
 from jaxflow.core.paths import Location
-from jaxflow.graph.feeds import listing
 from jaxflow.graph.graphdef import load_graphdef
 from jaxflow.graph.saving import is_saved, load
 
@@ -27,8 +26,12 @@ def is_graph(path: PathLike | Location) -> bool:
 
 def describe(path: PathLike | Location) -> str:
     """What a saved model or a frozen graph takes, gives and holds."""
+    return "\n".join(map(printable, _description(path).split("\n")))
+
+
+def _description(path: PathLike | Location) -> str:
     if is_graph(path):
-        return printable(f"{path}: a frozen TensorFlow graph\n{load_graphdef(path).summary()}")
+        return f"{path}: a frozen TensorFlow graph\n{load_graphdef(path).summary()}"
     contents = load(path, weights_only=True)
     weights = jax.tree.leaves_with_path({part: contents[part] for part in ("params", "state")})
     lines = [f"{path}: a saved model"]
@@ -44,12 +47,7 @@ def describe(path: PathLike | Location) -> str:
         lines.append(
             f"  {jax.tree_util.keystr(keys, simple=True, separator='/')}  {array.dtype}{list(array.shape)}"
         )
-    return printable("\n".join(lines))
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a name in a file cannot steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return "\n".join(lines)
 
 
 def _attachments(model: Any) -> list[str]:

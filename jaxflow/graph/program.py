@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxflow.core.errors import ArgumentError, DataError
+from jaxflow.core.errors import ArgumentError, DataError, listing
 from jaxflow.graph.exported import Flat
-from jaxflow.graph.feeds import check_shape, conform, listing, open_spec, unknown_name
+from jaxflow.graph.feeds import check_shape, conform, open_spec, unknown_name
 
 Place = Callable[[Any], Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError, UsageError
+from jaxflow.core.errors import ArgumentError, DataError, Error, FormatError, UsageError, listing
 from jaxflow.core.files import PathLike
 from jaxflow.core.keys import is_key
 from jaxflow.core.meshes import automatic, chosen_sharding, context_mesh, mesh_free, no_mesh
@@ -20,7 +20,6 @@ from jaxflow.core.processes import whole
 from jaxflow.core.spec import Spec
 from jaxflow.core.storage import Stored, load_arrays, save_arrays
 from jaxflow.graph.exported import Flat
-from jaxflow.graph.feeds import listing
 from jaxflow.graph.function import Function
 from jaxflow.graph.loaded import LoadedForward, LoadedModel, LoadedProgram
 from jaxflow.graph.portable import UnrunnableError, deserialize, serialize

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflow as jf
+from jaxflow.core.keys import has_key_dtype
 
 Leaf = Any  # an array or a text
 
@@ -17,12 +18,8 @@ def is_text(leaf: Leaf) -> bool:
     return isinstance(leaf, str | bytes)
 
 
-def _is_key(leaf: Leaf) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def without_key(leaf: Leaf) -> Leaf:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if has_key_dtype(leaf) else leaf
 
 
 def on_host(leaf: Leaf) -> Leaf:
@@ -52,7 +49,7 @@ def _is_same_on_device(first: np.dtype, second: np.dtype) -> bool:
 
 
 def fits(leaf: Leaf, spec: "jf.Spec") -> bool:
-    if _is_key(spec):
+    if has_key_dtype(spec):
         return True
     found = spec_of(leaf)
     return (

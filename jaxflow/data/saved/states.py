@@ -20,7 +20,7 @@ from jaxflow.core.blocks import column_of
 from jaxflow.core.columns import native, object_array
 from jaxflow.core.engine import Engine, HostEngine
 from jaxflow.core.errors import FatalRecordError, RecordError, StateError
-from jaxflow.core.keys import Key, is_key
+from jaxflow.core.keys import Key, has_key_dtype, is_key
 from jaxflow.core.nesting import check_depth
 from jaxflow.data.protocol.buffered import BlockRows, Buffered, BufferedBlock
 from jaxflow.data.protocol.cursor import Fault, Lookahead, MixedRows, Scratch
@@ -145,7 +145,7 @@ def like(template: Cursor, cursor: Cursor) -> Cursor:
     def fill(shape: ElementSpec, saved: Array) -> Array:
         if is_scratch(shape):
             return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shape)
-        if jax.dtypes.issubdtype(shape.dtype, jax.dtypes.prng_key):
+        if has_key_dtype(shape):
             return jax.random.wrap_key_data(saved)
         return np.asarray(saved, shape.dtype).reshape(shape.shape)
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflow.core.device import inside_jit, is_traced, narrow
-from jaxflow.core.errors import ArgumentError, DataError, FormatError, TraceError
+from jaxflow.core.errors import ArgumentError, DataError, FormatError, TraceError, listing
 from jaxflow.core.spec import Spec
-from jaxflow.graph.feeds import check_shape, conform, listing, unknown_name
+from jaxflow.graph.feeds import check_shape, conform, unknown_name
 from jaxflow.graph.graphdef.nodes import STRING, Node, Tensor, parse_tensor, tensor_name
 from jaxflow.graph.graphdef.ops import NEVER_RUN, OPS, output_dtype
 from jaxflow.graph.graphdef.ops.lists import TensorList

@@ -4,10 +4,9 @@ import graphlib
 from dataclasses import dataclass
 from typing import Any
 
-from jaxflow.core.errors import FormatError
+from jaxflow.core.errors import FormatError, listing
 from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import Location
-from jaxflow.graph.feeds import listing
 from jaxflow.graph.graphdef.nodes import MAX_BYTES, Graph, Node, Tensor, constant_bytes, parse_tensor
 from jaxflow.graph.graphdef.ops import output_number
 

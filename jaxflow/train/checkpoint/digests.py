@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflow.core.errors import StateError, UsageError
+from jaxflow.core.errors import StateError, UsageError, listing
 from jaxflow.core.keys import is_key, mix, word
 from jaxflow.core.meshes import no_mesh
 from jaxflow.train.aliases import Array, State
 from jaxflow.train.checkpoint.leaves import by_name
-from jaxflow.train.model.names import listed
 from jaxflow.train.state import parted_state
 
 
@@ -36,7 +35,7 @@ def check_base(saved: Mapping[str, str], digests: Mapping[str, str], source: str
     if other := [name for name in saved if digests[name] != saved[name]]:
         raise StateError(
             f"{source} was trained on another base. It holds only a digest of each frozen parameter, and "
-            f"{len(other)} of {len(saved)} have other values now: {listed(_short(other))}. Load the weights that "
+            f"{len(other)} of {len(saved)} have other values now: {listing(_short(other), str)}. Load the weights that "
             "the run began with, or use a new folder for a new run."
         )
 
@@ -45,7 +44,7 @@ def check_same_frozen(saved: Mapping[str, str], digests: Mapping[str, str], sour
     """`check_base`, for a run that is to go on, and so must freeze the same parameters."""
     if changed := sorted(saved.keys() ^ digests.keys()):
         raise StateError(
-            f"{source} is from a run with another train_only: {listed(_short(changed))} would be frozen in only "
+            f"{source} is from a run with another train_only: {listing(_short(changed), str)} would be frozen in only "
             "one of the two.\n    to go on from its weights, in a new folder:  model = checkpoint.load(model)"
         )
     check_base(saved, digests, source)

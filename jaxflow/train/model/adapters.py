@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from jaxflow.core.errors import UsageError, shown
 from jaxflow.core.extras import import_extra
+from jaxflow.core.keys import has_key_dtype
 from jaxflow.train.aliases import (
     Applied,
     Array,
@@ -102,7 +103,7 @@ def _nnx_parts(module: Module, variables: PyTree, call: Call) -> Parts:
         raise UsageError("An NNX module holds its own variables. Write Model.from_flax(module).")
     graph, params, streams, state = nnx.split(module, nnx.Param, nnx.RngState, ...)
     leaves, structure = jax.tree.flatten(streams)
-    shapes = tuple((leaf.shape, jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)) for leaf in leaves)
+    shapes = tuple((leaf.shape, has_key_dtype(leaf)) for leaf in leaves)
     classes = tuple({type(node): None for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)})
     return _NNX(graph, structure, shapes, call, classes), _copy(params), _copy(state)
 
@@ -135,7 +136,7 @@ class _NNX:
 
     def unwrap(self, params: Params, state: State, key: Array = None) -> PyTree:
         key = jax.random.key(0) if key is None else key
-        key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+        key = key if has_key_dtype(key) else jax.random.wrap_key_data(key)
         streams = self.stream_structure.unflatten(
             jax.random.split(jax.random.fold_in(key, n), shape) if is_key else jnp.zeros(shape, jnp.uint32)
             for n, (shape, is_key) in enumerate(self.stream_shapes)

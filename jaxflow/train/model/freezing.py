@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 import jax
 
-from jaxflow.core.errors import ArgumentError, UsageError, shown
+from jaxflow.core.errors import ArgumentError, UsageError, listing, shown
 from jaxflow.train.aliases import Params, TreeDef
-from jaxflow.train.model.names import listed, parameter_names
+from jaxflow.train.model.names import parameter_names
 
 Patterns = tuple[str, ...]  # none at all stand for every parameter
 
@@ -24,7 +24,7 @@ def checked(patterns: Patterns, forward: object, params: Params) -> Patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise ArgumentError(
                 f"train_only: {pattern!r} matches no parameter. A pattern must match a whole name, with * for any "
-                f"part of it. The names are {listed(names)}."
+                f"part of it. The names are {listing(names, str)}."
             )
     return tuple(sorted(set(patterns))) if any(are_frozen(patterns, forward, params)) else ()
 

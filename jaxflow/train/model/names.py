@@ -8,8 +8,6 @@ from jax.tree_util import GetAttrKey
 from jaxflow.core.errors import UsageError
 from jaxflow.train.aliases import KeyPath, Params, State
 
-_MOST_LISTED = 20
-
 
 def parameter_names(forward: object, params: Params) -> list[str]:
     """A name for each leaf. `forward` is the model's function, which may be an adapter."""
@@ -28,12 +26,6 @@ def array_names(forward: object, params: Params, state: State) -> list[str]:
         if count > 1:
             raise UsageError(f"{count} arrays of this model have the name {name!r}. Give one another key.")
     return names
-
-
-def listed(names: list[str]) -> str:
-    """For an error's message."""
-    more = f", and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
 
 
 def _dotted(forward: object, path: KeyPath) -> str:

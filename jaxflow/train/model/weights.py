@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxflow.core.columns import native
 from jaxflow.core.device import is_traced, to_device
-from jaxflow.core.errors import DataError, FileError, StateError, UsageError
+from jaxflow.core.errors import DataError, FileError, StateError, UsageError, listing
+from jaxflow.core.keys import has_key_dtype
 from jaxflow.core.meshes import chosen_sharding, mesh_of, no_mesh
 from jaxflow.core.paths import Location, Paths, StorageOptions
 from jaxflow.core.processes import Processes, from_host, whole
 from jaxflow.core.tensor_files import Tensor, read_tensors, require_storable, widest_first
 from jaxflow.train.aliases import Array
-from jaxflow.train.model.names import listed
 from jaxflow.train.model.weight_files import find_weights, write_weights
 
 Rename: TypeAlias = Callable[[str, np.ndarray], tuple[str, Array] | Mapping[str, Array] | None]
@@ -112,7 +112,7 @@ class _Match:
                 [],
             )
         found = {"missing from the file": missing, "not in the model": extra, "misshapen": self._misshapen}
-        lines = [f"  {len(names)} {what}: {listed(names)}" for what, names in found.items() if names]
+        lines = [f"  {len(names)} {what}: {listing(names, str)}" for what, names in found.items() if names]
         if not lines:
             return
         if any(name.startswith(("model.params", "state.model.params")) for name in extra):
@@ -148,13 +148,9 @@ def _kind(dtype: np.dtype) -> type:
     return next((kind for kind in (jnp.floating, jnp.complexfloating) if jnp.issubdtype(dtype, kind)), int)
 
 
-def _is_key(leaf: Array) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _stored_like(leaf: Array) -> jax.ShapeDtypeStruct:
     """The shape and dtype that a file's tensor must take on. A key is stored as its words."""
-    if _is_key(leaf):
+    if has_key_dtype(leaf):
         return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     kind = leaf if hasattr(leaf, "dtype") else jax.typeof(leaf)
     return jax.ShapeDtypeStruct(kind.shape, jax.dtypes.canonicalize_dtype(kind.dtype))
@@ -168,7 +164,7 @@ def _placed(array: np.ndarray, like: Array, source: str) -> Array:
         placed = to_device(array, source)
     else:
         placed = from_host(array, sharding).block_until_ready()  # or the host's copies could pile up
-    return jax.random.wrap_key_data(placed, dtype=like.dtype) if _is_key(like) else placed
+    return jax.random.wrap_key_data(placed, dtype=like.dtype) if has_key_dtype(like) else placed
 
 
 def _converted(array: np.ndarray, dtype: np.dtype, source: str) -> np.ndarray:
@@ -186,7 +182,7 @@ def _converted(array: np.ndarray, dtype: np.dtype, source: str) -> np.ndarray:
 
 
 def _storable(leaf: Array) -> Array:
-    if _is_key(leaf):
+    if has_key_dtype(leaf):
         return jax.random.key_data(leaf)
     if isinstance(leaf, jax.Array):
         return leaf
