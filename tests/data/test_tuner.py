@@ -1,20 +1,25 @@
 """The choice of a number of threads, on a model of what calls cost."""
 
+import numpy as np
 import pytest
 
 import jaxflow as jf
 from jaxflow.data.readers import tuner
 
 
-def simulated(seconds, cpu, speed_up, blocks=100, size=256):
-    """The time taken as a share of that without threads, and the last number of threads."""
+def simulated(seconds, cpu, speed_up, blocks=100, size=256, crowded=0):
+    """The time taken as a share of that without threads, and the last number of threads.
+
+    After the first block, threads gain nothing on the first `crowded` calls of each.
+    """
     chooser, total = tuner.Tuner(), 0.0
-    for _ in range(blocks):
+    for block in range(blocks):
         left = size
         while left:
             stretch = chooser.plan(left)
             threads = min(stretch.threads, stretch.calls)
-            wall = stretch.calls * seconds / (speed_up(threads) if threads > 1 else 1)
+            slow = np.clip(left - size + crowded, 0, stretch.calls) if block else 0
+            wall = seconds * (slow + (stretch.calls - slow) / (speed_up(threads) if threads > 1 else 1))
             if stretch.is_timed:
                 chooser.note_times(stretch, wall, stretch.calls * cpu)
             left, total = left - stretch.calls, total + wall
@@ -35,6 +40,11 @@ def test_code_that_holds_the_gil_gets_no_threads():
 def test_code_that_computes_without_the_gil_gets_a_thread_for_each_core():
     share, threads = simulated(5e-4, 5e-4, lambda threads: min(threads, 4))
     assert threads == 4 and share < 0.26
+
+
+def test_a_consumer_that_takes_the_cores_for_a_while_does_not_cost_the_threads():
+    share, threads = simulated(5e-4, 5e-4, lambda threads: min(threads, 4), crowded=64)
+    assert threads == 4 and share < 0.45
 
 
 def test_code_that_waits_gets_many_threads_even_in_small_blocks():

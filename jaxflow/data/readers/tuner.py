@@ -35,17 +35,20 @@ class Tuner:
     def __init__(self) -> None:
         self._verdicts: collections.deque[int] = collections.deque(maxlen=3)
         self._trial: _Trial | None = None
-        self._calls_alone, self._trials, self._blocks_to_wait = 1, 0, 0
+        self._calls_alone, self._calls_in_trial, self._trials, self._blocks_to_wait = 1, 0, 0, 0
 
     def plan(self, left: int) -> Stretch:
         """The first of the `left` calls that remain of a block."""
         if (trial := self._trial) is not None and left > 1:
-            calls = max(_TRIAL_CALLS_EACH * trial.threads, int(_TRIAL_SECONDS / trial.seconds_alone))
-            return Stretch(min(calls, left), trial.threads, is_timed=True)
-        if trial is None and self._blocks_to_wait <= 0:
-            return Stretch(min(self._calls_alone, left), 1, is_timed=True)
+            return Stretch(min(self._calls_in_trial, left), trial.threads, is_timed=True)
         # A median, so that one call that imports or warms a cache decides nothing for long.
-        return Stretch(left, statistics.median_low(list(self._verdicts) or [1]))
+        threads = statistics.median_low(list(self._verdicts) or [1])
+        if trial is not None or self._blocks_to_wait > 0:
+            return Stretch(left, threads)
+        # As a block begins, the consumer is using the cores for the last one. So trials come at the end.
+        if self._verdicts and (before := left - self._calls_alone - self._calls_in_trial) > 0:
+            return Stretch(before, threads)
+        return Stretch(min(self._calls_alone, left), 1, is_timed=True)
 
     def note_block(self) -> None:
         self._blocks_to_wait -= 1
@@ -59,6 +62,7 @@ class Tuner:
             if each < _WORTH_A_THREAD or threads == 1:
                 self._settle(1)
             else:
+                self._calls_in_trial = max(_TRIAL_CALLS_EACH * threads, int(_TRIAL_SECONDS / each))
                 self._trial = _Trial(threads, each)
         elif (trial := self._trial) is not None:
             self._settle(trial.threads if trial.seconds_alone > _LEAST_GAIN * each else 1)
