@@ -185,7 +185,7 @@ def _chosen(
 
 def _read(
     table: TextTable, numbers: Mapping[str, int], may_be_plain: Mapping[str, tuple[list[str], bool]]
-) -> dict[str, list[Any]]:
+) -> dict[str, Any]:
     """Read a table, and give its plain columns. `may_be_plain` has `plain_reader`'s options for each candidate."""
     rows = [row.cells for row in table.layout.sample if len(row.cells) == table.layout.width]
     readers = {
@@ -197,10 +197,10 @@ def _read(
     return {name: plain[number] for name, number in numbers.items() if number in plain}
 
 
-def _plain_in_all(found: list[dict[str, list[Any]]]) -> dict[str, list[Any]]:
-    """The pieces of the columns that are plain in every table. It empties `found`."""
+def _plain_in_all(found: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Each table's part of the columns that are plain in all. It empties `found`."""
     names = [name for name in found[0] if all(name in each for each in found)]
-    plain = {name: [part for each in found for part in each[name]] for name in names}
+    plain = {name: [each[name] for each in found] for name in names}
     found.clear()
     return {name: parts for name, parts in plain.items() if are_exact(parts)}
 

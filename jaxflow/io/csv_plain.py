@@ -41,6 +41,40 @@ class PlainReader:
         return None if has_letters and not self.kind and pc.any(pc.is_nan(numbers)).as_py() else numbers
 
 
+class Gathered:
+    """A column's numbers or dates, copied into one array as they come, so that the next piece reuses their memory."""
+
+    def __init__(self, expected_pieces: int) -> None:
+        self._expected_pieces, self._count = expected_pieces, 0
+        self._values = np.empty(0)
+        self._validity: list[Any] = []
+        self._kind: Any = None
+
+    def add(self, part: Any) -> None:
+        if not len(part):
+            return
+        pa, start, stop = import_extra("pyarrow", "tables"), self._count, self._count + len(part)
+        kind = part.type if self._kind in (None, part.type) else pa.float64()
+        dtype = {pa.int64(): np.int64, pa.float64(): np.float64, pa.date32(): np.int32}[kind]
+        if stop > len(self._values) or kind != self._kind:
+            # Room that is never written to takes no memory.
+            count = max(2 * stop, len(part) * self._expected_pieces * 5 // 4)
+            room = np.frombuffer(pa.allocate_buffer(count * kind.byte_width), dtype)
+            room[:start] = self._values[:start]
+            self._values, self._kind = room, kind
+        part = part if part.type == kind else part.cast(kind, safe=False)
+        self._values[start:stop] = np.frombuffer(part.buffers()[1], dtype)[part.offset :][: len(part)]
+        self._validity.append(part.is_valid())
+        self._count = stop
+
+    def whole(self) -> Any:
+        pa = import_extra("pyarrow", "tables")
+        if not self._count:
+            return pa.array([], pa.int64())
+        buffers = [pa.concat_arrays(self._validity).buffers()[1], pa.py_buffer(self._values[: self._count])]
+        return pa.Array.from_buffers(self._kind, self._count, buffers)
+
+
 def are_exact(parts: Sequence[Any]) -> bool:
     """Whether these arrays make a column of one kind that has a value, and rounds no integer."""
     pa, pc = import_extra("pyarrow", "tables"), import_extra("pyarrow.compute", "tables")
@@ -57,7 +91,7 @@ def are_exact(parts: Sequence[Any]) -> bool:
 def joined(parts: Sequence[Any]) -> Any:
     pa = import_extra("pyarrow", "tables")
     kind = parts[0].type if all(part.type == parts[0].type for part in parts) else pa.float64()
-    return pa.concat_arrays([part.cast(kind, safe=False) for part in parts])
+    return parts[0] if len(parts) == 1 else pa.concat_arrays([part.cast(kind, safe=False) for part in parts])
 
 
 def _has_gaps(data: np.ndarray, bounds: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """One CSV file as named columns of text, and the line that each row came from."""
 
+import collections
 import itertools
 import re
 import unicodedata
@@ -11,8 +12,9 @@ from jaxflow.core.extras import import_extra
 from jaxflow.core.paths import Location
 from jaxflow.io.csv_cells import PieceParser, chunked_text, in_threads, is_text
 from jaxflow.io.csv_layout import Layout, Row, find_delimiter, rows_of
-from jaxflow.io.csv_plain import PlainReader
+from jaxflow.io.csv_plain import Gathered, PlainReader
 from jaxflow.io.csv_text import (
+    PIECE_BYTES,
     StrayQuoteError,
     line_pieces,
     quoted_pieces,
@@ -96,27 +98,37 @@ class TextTable:
 
     def text_of(self, numbers: Sequence[int]) -> dict[int, Any]:
         """These columns, read from the file."""
-        return {number: chunked_text(parts) for number, parts in self._read(numbers, {}).items()}
+        parts: dict[int, list[Any]] = {number: [] for number in numbers}
+        for number, cells in self._read(numbers, {}):
+            parts[number].append(cells)
+        return {number: chunked_text(parts[number]) for number in numbers}
 
-    def read_plain(
-        self, numbers: Collection[int], readers: Mapping[int, PlainReader]
-    ) -> dict[int, list[Any]]:
-        """The columns that their readers can convert, in pieces. Others may be left in `cells`.
+    def read_plain(self, numbers: Collection[int], readers: Mapping[int, PlainReader]) -> dict[int, Any]:
+        """The columns that their readers can convert. Others may be left in `cells`.
 
         A piece's text is let go while it is still in the processor's cache, which saves time and memory.
         """
-        plain = {}
-        found = self._read(sorted(set(numbers) - set(self.cells)), readers)
-        for number in readers.keys() & self.cells.keys():
-            found[number] = [_converted(readers, number, cells) for cells in self.cells[number].chunks]
-        for number, parts in found.items():
-            if not any(map(is_text, parts)):
-                plain[number] = parts
-            elif all(map(is_text, parts)):
-                self.cells[number] = chunked_text(parts)
-        return plain
+        pieces = 1 + (self.path.local.stat().st_size // PIECE_BYTES if self.path.local else 0)
+        gathered: dict[int, Gathered] = collections.defaultdict(lambda: Gathered(pieces))
+        texts: dict[int, list[Any]] = collections.defaultdict(list)
+        already_read = (
+            (number, _converted(readers, number, cells))
+            for number in readers.keys() & self.cells.keys()
+            for cells in self.cells[number].chunks
+        )
+        unread = self._read(sorted(set(numbers) - set(self.cells)), readers)
+        for number, cells in itertools.chain(unread, already_read):
+            if is_text(cells):
+                texts[number].append(cells)
+            else:
+                gathered[number].add(cells)
+        self.cells |= {
+            number: chunked_text(parts) for number, parts in texts.items() if number not in gathered
+        }
+        return {number: column.whole() for number, column in gathered.items() if number not in texts}
 
-    def _read(self, numbers: Sequence[int], readers: Mapping[int, PlainReader]) -> dict[int, list[Any]]:
+    def _read(self, numbers: Sequence[int], readers: Mapping[int, PlainReader]) -> Iterator[tuple[int, Any]]:
+        """Each of these columns' numbers with its cells, piece by piece."""
         kinds = {number: reader.kind for number, reader in readers.items() if reader.kind}
 
         def parse(numbered: tuple[int, bytes]) -> tuple[bytes, list[Any]]:
@@ -124,13 +136,13 @@ class TextTable:
             return numbered[1], [_converted(readers, number, cells) for number, cells in columns]
 
         if not numbers:
-            return {}
-        parts = []
+            return
+        counts = []
         for piece, cells in in_threads(parse, enumerate(self._body())):
-            parts.append(cells)
-            self._last_piece = piece if len(cells[0]) else self._last_piece
-        self._row_counts = [len(cells[0]) for cells in parts]
-        return {number: [cells[place] for cells in parts] for place, number in enumerate(numbers)}
+            counts.append(len(cells[0]))
+            self._last_piece = piece if counts[-1] else self._last_piece
+            yield from zip(numbers, cells, strict=True)
+        self._row_counts = counts
 
     def last_row(self) -> list[str]:
         """All the cells of the last row, once a column has been read."""

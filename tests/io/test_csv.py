@@ -400,3 +400,13 @@ def test_the_quick_look_at_quotes_follows_the_grammar(mutations, monkeypatch):
     expected = [bool(re.fullmatch(rb"%s(?:[,\r\n]%s)*+" % (cell, cell), piece)) for piece in pieces]
     assert 100 < sum(expected) < 900
     assert [csv_text._is_strictly_quoted(piece, b",") for piece in pieces] == expected
+
+
+def test_a_column_outgrows_its_room_and_turns_to_floats(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_text, "PIECE_BYTES", 100)
+    cells = [*range(700), "NA", *range(5), 0.5, *range(700)]
+    (path := tmp_path / "a.csv.gz").write_bytes(
+        gzip.compress("".join(f"{cell},{n}\n" for n, cell in enumerate(cells)).encode())
+    )
+    expected = {"x": [np.nan if cell == "NA" else cell for cell in cells], "n": list(range(len(cells)))}
+    np.testing.assert_equal(read(path, names=["x", "n"]), expected)
