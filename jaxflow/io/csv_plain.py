@@ -59,7 +59,7 @@ class Gathered:
         if stop > len(self._values) or kind != self._kind:
             # Room that is never written to takes no memory.
             count = max(2 * stop, len(part) * self._expected_pieces * 5 // 4)
-            room = np.frombuffer(pa.allocate_buffer(count * kind.byte_width), dtype)
+            room: np.ndarray = np.frombuffer(pa.allocate_buffer(count * kind.byte_width), dtype)
             room[:start] = self._values[:start]
             self._values, self._kind = room, kind
         part = part if part.type == kind else part.cast(kind, safe=False)
