@@ -79,7 +79,7 @@ class Places(NamedTuple):
         runs = Places(arrays, *joined_ranges(*self[1:]))
         steps = int((runs.stops - runs.starts).sum())
         are_short = steps * first[:1].nbytes < _SHORT_BYTES * len(runs.starts)
-        if not (are_short and all(map(_is_plain, arrays))):
+        if not (are_short and _are_plain(arrays)):
             return np.concatenate([first[:0], *runs.sliced(arrays)])
         # Python joins short pieces in two thirds of the time that NumPy takes.
         values = np.empty((steps, *first.shape[1:]), first.dtype)
@@ -91,11 +91,11 @@ class Places(NamedTuple):
         return values
 
 
-def _is_plain(array: np.ndarray) -> bool:
-    """Whether a `memoryview` can show it, as it cannot dates or JAX's narrow floats."""
-    dtype = array.dtype
+def _are_plain(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether a `memoryview` can show these arrays of one dtype, as it cannot dates or JAX's narrow floats."""
+    dtype = arrays[0].dtype
     is_number = dtype.kind in "biuf" and dtype.isnative and issubclass(dtype.type, np.number | np.bool_)
-    return is_number and array.size > 0 and array.flags.c_contiguous
+    return is_number and all(each.size and each.flags.c_contiguous for each in arrays)
 
 
 class Scattered(Sequences):

@@ -19,6 +19,10 @@ from jaxflow.io.csv_text import with_lf
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+#: What marks a gap among numbers or dates, in any letter case. In a column of text these are text.
+GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "-", ".", "\\n")
+USUAL_GAPS = tuple({"NaN", *GAPS, *map(str.upper, GAPS), *map(str.title, GAPS)})
+
 
 def in_threads(fn: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on as many threads as Arrow uses. Each makes its own item, which is then in its core's cache."""
@@ -90,8 +94,6 @@ class PieceParser:
     quotes: bool
     #: The columns that seem to have no gaps. One of them shows that a row is not empty, with the rest unread.
     filled: Sequence[int]
-    #: How a gap among floats or dates is usually spelt.
-    gaps: Sequence[str]
 
     def cells(self, piece: bytes, numbers: Sequence[int], kinds: Mapping[int, str]) -> list[Any]:
         """The trimmed text of these columns, in the rows that hold something in any column.
@@ -141,7 +143,7 @@ class PieceParser:
             arrow.ConvertOptions(
                 column_types={str(number): kinds.get(number, "large_string") for number in numbers},
                 include_columns=list(map(str, numbers)),
-                null_values=self.gaps,
+                null_values=USUAL_GAPS,
                 check_utf8=False,  # `trimmed` does, for the few columns that are not ASCII.
             ),
         )

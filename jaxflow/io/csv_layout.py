@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.paths import Location
-from jaxflow.io.csv_values import GAPS, is_number
+from jaxflow.io.csv_cells import GAPS
+from jaxflow.io.csv_values import is_number
 
 # Of separators that fit equally well, the one less likely to be inside a value comes first.
 _DELIMITERS = "\t;|,"

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxflow.core.extras import import_extra
-from jaxflow.io.csv_cells import has_empty, text_bytes
+from jaxflow.io.csv_cells import USUAL_GAPS, has_empty, text_bytes
 
 
 @dataclass(frozen=True)
 class PlainReader:
     """Converts one column, a piece at a time."""
 
-    gaps: Collection[str]
     na_values: Collection[str]
     #: "float64" or "date32", if the first cells settle that. Arrow can then convert as it parses.
     kind: str | None
@@ -25,7 +24,7 @@ class PlainReader:
         data, bounds = text_bytes(cells)
         has_letters = data.max(initial=0) > ord("9")
         if len(cells) and (self.na_values or has_letters or _has_gaps(data, bounds)):
-            is_gap = pc.is_in(cells, pa.array([*self.gaps, *self.na_values], cells.type))
+            is_gap = pc.is_in(cells, pa.array([*USUAL_GAPS, *self.na_values], cells.type))
             cells = pc.if_else(is_gap, pa.scalar(None, cells.type), cells) if is_gap.true_count else cells
             # A null keeps its bytes, and those of "NA" or "." would pass for a float's.
             data, bounds = text_bytes(cells.drop_null())

@@ -22,7 +22,6 @@ from jaxflow.io.csv_text import (
     with_lf,
     without_lines,
 )
-from jaxflow.io.csv_values import USUAL_GAPS
 from jaxflow.io.opening import decoding_errors
 from jaxflow.io.table import find_column
 
@@ -78,7 +77,7 @@ class TextTable:
         )
         columns = zip(*(row.cells for row in self.layout.sample), strict=False)
         filled = [number for number, cells in enumerate(columns) if all(cells)]
-        self._parser = PieceParser(self.layout.width, self.delimiter, self._quotes, filled, USUAL_GAPS)
+        self._parser = PieceParser(self.layout.width, self.delimiter, self._quotes, filled)
         self.cells: dict[int, Any] = {}
         self._row_counts: list[int] = []
         self._last_piece = b""

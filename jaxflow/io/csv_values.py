@@ -13,12 +13,9 @@ import numpy as np
 
 from jaxflow.core.errors import FormatError
 from jaxflow.core.extras import import_extra
-from jaxflow.io.csv_cells import chunked_text, text_bytes
+from jaxflow.io.csv_cells import GAPS, chunked_text, text_bytes
 from jaxflow.io.csv_plain import PlainReader, are_exact
 
-#: What marks a gap among numbers or dates, in any letter case. In a column of text these are text.
-GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "?", "-", ".", "\\n")
-USUAL_GAPS = tuple({"NaN", *GAPS, *map(str.upper, GAPS), *map(str.title, GAPS)})
 _SAMPLE_CELLS = 2000
 _WHOLE = r"\d+|[1-9]\d{0,2}([GROUP]\d{3})+"
 _NUMBER = rf"(?i)^[+-]?((({_WHOLE})([MARK]\d*)?|[MARK]\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -60,9 +57,9 @@ def plain_reader(
         return None
     if all(map(is_number, filled)):
         is_float = not na_values and any("." in cell for cell in filled)
-        return PlainReader(USUAL_GAPS, na_values, "float64" if is_float else None)
+        return PlainReader(na_values, "float64" if is_float else None)
     if may_be_dates and not na_values and all(map(_ISO_DAY.fullmatch, filled)):
-        return PlainReader(USUAL_GAPS, (), "date32")
+        return PlainReader((), "date32")
     return None
 
 
